@@ -1,0 +1,241 @@
+//! Change batches into transactions. Every rule about changes is here, once, for all engines and all ways in.
+
+mod catalog;
+mod evolve;
+mod fingerprint;
+mod inbox;
+mod keyed;
+mod keyless;
+mod landing;
+mod moves;
+mod naming;
+mod offsets;
+mod patch;
+mod pipe;
+mod seen;
+mod unchanged;
+mod writer;
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use arrow::array::new_empty_array;
+
+pub use catalog::{META_TABLE, Stored, TableState};
+pub use inbox::{Batching, Inbox, Weight};
+pub use offsets::TopicState;
+pub use pipe::apply_stream;
+pub use writer::Writer;
+
+use crate::change::{ChangeBatch, Changes, ColumnDef, REJECTS_TABLE, Source, TableInfo, rejects_batch};
+use crate::config::{Bindings, Rules};
+use crate::engine::{Engine, Location};
+use crate::report::{self, count};
+use crate::value::Kind;
+use catalog::Catalog;
+use landing::Landing;
+
+#[derive(Clone, Default)]
+pub struct Settings {
+    pub rules: Arc<Rules>,
+    /// Tables that `cdc` did not create, and may now treat as its own.
+    pub adopt: Vec<String>,
+}
+
+/// What has been committed.
+#[derive(Clone, Debug, Default)]
+pub struct Summary {
+    pub events: u64,
+    pub tables: BTreeSet<String>,
+    pub rejects: u64,
+    /// Events that had been applied before.
+    pub repeats: u64,
+    /// Unchanged values for which there was no row to take them from.
+    pub unavailable: u64,
+    pub commits: u64,
+}
+
+impl Summary {
+    fn add(&mut self, later: Summary) {
+        self.events += later.events;
+        self.tables.extend(later.tables);
+        self.rejects += later.rejects;
+        self.repeats += later.repeats;
+        self.unavailable += later.unavailable;
+        self.commits += later.commits;
+    }
+
+    pub fn report(&self, database: &str) {
+        let mut line = format!(
+            "applied {} to {} in {database}",
+            count(self.events, "event"),
+            count(self.tables.len() as u64, "table")
+        );
+        if self.repeats > 0 {
+            line += &format!("; passed over {} applied before", count(self.repeats, "event"));
+        }
+        if self.rejects > 0 {
+            line += &format!("; rejected {} (see {REJECTS_TABLE})", count(self.rejects, "event"));
+        }
+        report::say(&line);
+    }
+}
+
+pub struct Applier {
+    engine: Box<dyn Engine>,
+    catalog: Catalog,
+    settings: Settings,
+    bindings: Bindings,
+    summary: Summary,
+    /// The database's file and its inode.
+    file: Option<(Location, u64)>,
+}
+
+impl Applier {
+    pub fn new(mut engine: Box<dyn Engine>, settings: Settings) -> Result<Applier> {
+        let catalog = Catalog::load(&mut *engine)?;
+        let mut applier = Applier {
+            engine,
+            catalog,
+            settings,
+            bindings: Bindings::default(),
+            summary: Summary::default(),
+            file: None,
+        };
+        applier.create_declared_tables()?;
+        Ok(applier)
+    }
+
+    fn create_declared_tables(&mut self) -> Result<()> {
+        let declared = self.settings.rules.declared.tables.clone();
+        let empty_batch = |table: &Arc<crate::config::DeclaredTable>| {
+            let column = |column: &crate::config::DeclaredColumn| {
+                let def = ColumnDef { name: column.name.clone(), kind: Kind::typed(column.ty.ty.clone()) };
+                (def, new_empty_array(&column.ty.ty.data_type()))
+            };
+            let info = TableInfo { name: table.name.clone(), ..TableInfo::default() };
+            (
+                table.name.clone(),
+                vec![ChangeBatch::of_rows(Arc::new(info), table.columns.iter().map(column).collect(), 0, 0)],
+            )
+        };
+        if declared.is_empty() {
+            return Ok(());
+        }
+        self.transaction(|applier, summary| applier.land(declared.iter().map(empty_batch).collect(), summary))?;
+        self.summary = Summary::default();
+        Ok(())
+    }
+
+    pub fn summary(&self) -> &Summary {
+        &self.summary
+    }
+
+    pub fn stored(&self) -> &Stored {
+        self.catalog.committed()
+    }
+
+    /// The keys that schema-change events have named, in earlier runs too.
+    pub fn announced(&self) -> &[(Source, Vec<String>)] {
+        &self.stored().announced
+    }
+
+    /// Says that a new input starts, whose first events may be repeats of the last one's.
+    pub fn start_input(&mut self) {
+        self.catalog.end_runs();
+    }
+
+    /// Lands the changes, all or nothing. Once this returns they are on disk.
+    pub fn commit(&mut self, changes: Changes) -> Result<Summary> {
+        self.transaction(|applier, summary| {
+            let Changes { batches, progress, announced } = changes;
+            let batches = offsets::skip_stored(&applier.catalog, batches, &progress, summary)?;
+            let last_run = batches
+                .iter()
+                .filter(|batch| batch.table.name != REJECTS_TABLE)
+                .filter_map(|batch| batch.runs().last())
+                .max()
+                .copied();
+            let tables = applier.group(batches)?;
+            applier.land(tables, summary)?;
+            last_run.inspect(|run| applier.catalog.end_runs_before(*run));
+            offsets::advance(&mut applier.catalog, &progress);
+            announced.into_iter().for_each(|(source, key)| applier.catalog.announce(source, key));
+            Ok(())
+        })
+    }
+
+    fn transaction(&mut self, work: impl FnOnce(&mut Applier, &mut Summary) -> Result<()>) -> Result<Summary> {
+        let mut summary = Summary { commits: 1, ..Summary::default() };
+        self.engine.begin()?;
+        let done = work(self, &mut summary).and_then(|()| self.catalog.save(&mut *self.engine)).and_then(|()| {
+            crate::failpoint("before-commit")?;
+            self.check_file()?;
+            self.engine.commit().context("cannot commit")
+        });
+        if let Err(error) = done {
+            // A failed statement or commit may have ended the transaction already.
+            let _ = self.engine.execute("ROLLBACK");
+            self.catalog.discard();
+            return Err(error);
+        }
+        self.catalog.keep();
+        crate::failpoint("after-commit")?;
+        if summary.unavailable > 0 {
+            report::warning(&format!(
+                "{} not sent because unchanged, with no stored row to take from: stored as NULL; a snapshot of the table mends that",
+                count(summary.unavailable, "value")
+            ));
+        }
+        self.summary.add(summary.clone());
+        Ok(summary)
+    }
+
+    /// The batches for each table of the copy, in the order in which the tables first came.
+    fn group(&mut self, batches: Vec<ChangeBatch>) -> Result<Vec<(String, Vec<ChangeBatch>)>> {
+        let mut tables: Vec<(String, Vec<ChangeBatch>)> = Vec::new();
+        let mut index_by_name = hashbrown::HashMap::new();
+        let mut last: Option<(Arc<TableInfo>, Arc<TableInfo>)> = None;
+        for mut batch in batches {
+            match &last {
+                Some((sent, resolved)) if Arc::ptr_eq(sent, &batch.table) => batch.table = resolved.clone(),
+                _ => {
+                    let sent = batch.table.clone();
+                    let resolved = naming::resolve(&mut self.catalog, &mut *self.engine, &self.settings, &mut batch);
+                    if !resolved.with_context(|| landing::first_place(&batch))? {
+                        continue;
+                    }
+                    self.bindings.check(&self.settings.rules, &batch)?;
+                    last = Some((sent, batch.table.clone()));
+                }
+            }
+            let index = *index_by_name.entry(batch.table.name.to_ascii_lowercase()).or_insert_with(|| {
+                tables.push((batch.table.name.clone(), Vec::new()));
+                tables.len() - 1
+            });
+            tables[index].1.push(batch);
+        }
+        Ok(tables)
+    }
+
+    fn land(&mut self, mut tables: Vec<(String, Vec<ChangeBatch>)>, summary: &mut Summary) -> Result<()> {
+        let mut rejects = Vec::new();
+        while !tables.is_empty() {
+            for (name, batches) in tables.drain(..) {
+                naming::open(&mut self.catalog, &mut *self.engine, &self.settings, &name)?;
+                let (engine, catalog, rules) = (&mut *self.engine, &mut self.catalog, &*self.settings.rules);
+                Landing::run(engine, catalog, rules, &name, batches, &mut rejects, summary)?;
+            }
+            tables.extend(
+                rejects_batch(&std::mem::take(&mut rejects)).map(|batch| (REJECTS_TABLE.to_owned(), vec![batch])),
+            );
+        }
+        Ok(())
+    }
+
+    pub fn close(self) -> Result<Summary> {
+        self.bindings.report_unused(&self.settings.rules);
+        self.engine.close().map(|()| self.summary)
+    }
+}

@@ -1,0 +1,7 @@
+//! JSON, read in place. Values are found and checked first, and converted only if somebody needs them.
+
+mod scan;
+mod tree;
+
+pub use scan::{Expected, Scan, Sort, Token, skip_space, value};
+pub use tree::{integer, is_document, parse, parse_extended, text, token_value};

@@ -1,0 +1,9 @@
+//! Where events come from. Each source does the I/O, and yields [`crate::change::Changes`] in order.
+
+mod files;
+mod input;
+mod registry;
+
+pub use files::{FileOptions, decode_files};
+pub use input::{enlarge_pipe, open_file};
+pub use registry::{HttpRegistry, RegistryOptions};
