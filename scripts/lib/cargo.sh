@@ -30,8 +30,8 @@ fetch_duckdb() {
   [ -e "$folder/$duckdb_version" ]
 }
 
-if [ -e "target/duckdb/$duckdb_version" ] || fetch_duckdb target/duckdb; then
-  export DUCKDB_LIB_DIR=$PWD/target/duckdb
+if [ -n "${DUCKDB_LIB_DIR:-}" ] || [ -e "target/duckdb/$duckdb_version" ] || fetch_duckdb target/duckdb; then
+  export DUCKDB_LIB_DIR=${DUCKDB_LIB_DIR:-$PWD/target/duckdb}
   cargo_features=(--no-default-features --features sources)
 else
   echo "DuckDB's prebuilt library cannot be had (fetching it takes npm), so the bundled one is compiled instead." >&2

@@ -3,6 +3,7 @@
 //! Tables have no key constraint: it would make upserts ten times slower and freeze the key's type. Rows are found by
 //! joining a staging table of keys.
 
+use std::ops::Range;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
@@ -14,7 +15,7 @@ use duckdb::{AccessMode, Config, Connection};
 use super::duckdb_reader::{DuckReader, seal};
 use super::{Access, Columns, Engine, Existing, Location, Readers, Table, all_of, list, literal, misfit, row_count};
 use crate::change::{ColumnDef, concat};
-use crate::value::{self, Cells, Type};
+use crate::value::{self, Builder, Cells, Interval, Kind, Type, Value};
 use crate::{fault, quote};
 
 /// The oldest DuckDB that is to open the files.
@@ -22,6 +23,9 @@ const STORAGE_VERSION: &str = "v1.4.0";
 
 /// How long a writer waits for a reader in another process.
 const PATIENCE: Duration = Duration::from_secs(5);
+
+/// The rows that DuckDB takes at once.
+const VECTOR_ROWS: usize = 2048;
 
 const STAGE: &str = "_cdc_stage";
 
@@ -57,6 +61,38 @@ fn replaced(ty: &Type, becomes_text: fn(&Type) -> bool) -> Type {
     }
 }
 
+/// The appender refuses the Null type, cuts a time's nanoseconds off, and turns a NULL interval into zero. It reads
+/// their text exactly.
+fn fed_type(ty: &Type) -> Type {
+    replaced(ty, |ty| matches!(ty, Type::Null | Type::Numeric | Type::Json | Type::TimeNs | Type::Interval))
+}
+
+fn fed_values(values: &ArrayRef, rows: Range<usize>, own: &Type, fed: &Type) -> Result<ArrayRef> {
+    // A slice of a nested column would bring all of the column's items along.
+    if !own.is_nested() && *own != Type::Interval {
+        return value::cast(&values.slice(rows.start, rows.len()), own, fed).context("a value has no text");
+    }
+    let (cells, mut builder) = (Cells::of(own, values), Builder::new(Kind::typed(fed.clone())));
+    rows.into_iter()
+        .try_for_each(|row| builder.push_exact(&spell_intervals(cells.get(row))))
+        .context("a value has no text")?;
+    Ok(builder.finish().1)
+}
+
+fn spell_intervals(value: Value<'_>) -> Value<'_> {
+    match value {
+        Value::Interval(Interval { months, days, nanos }) => {
+            Value::text(format!("{months} months {days} days {} microseconds", nanos / 1000))
+        }
+        Value::List(items) => Value::List(items.into_iter().map(spell_intervals).collect()),
+        Value::Struct(members) => Value::Struct(members.into_iter().map(|(k, v)| (k, spell_intervals(v))).collect()),
+        Value::Map(entries) => {
+            Value::Map(entries.into_iter().map(|(k, v)| (spell_intervals(k), spell_intervals(v))).collect())
+        }
+        other => other,
+    }
+}
+
 impl DuckDb {
     pub fn open(location: &Location) -> Result<DuckDb> {
         // DuckDB refuses a file of no bytes, such as mktemp leaves.
@@ -74,18 +110,15 @@ impl DuckDb {
     }
 
     fn feed(&self, mut appender: duckdb::Appender, columns: &[&ColumnDef], parts: &[Columns]) -> Result<()> {
-        // The appender refuses the Null type, and would cut a time's nanoseconds off. Their text is read exactly.
-        let fed = |ty: &Type| replaced(ty, |ty| matches!(ty, Type::Null | Type::Numeric | Type::Json | Type::TimeNs));
-        let types: Vec<_> = columns.iter().map(|column| (&column.kind.ty, fed(&column.kind.ty))).collect();
+        let types: Vec<_> = columns.iter().map(|column| (&column.kind.ty, fed_type(&column.kind.ty))).collect();
         let schema = Arc::new(Schema::new(types.iter().map(|(_, ty)| ty.field("c")).collect::<Vec<_>>()));
-        for part in parts.iter().filter(|part| row_count(part) > 0) {
-            let cast = |(values, (from, to)): (&ArrayRef, &(&Type, Type))| {
-                value::cast(values, from, to).context("a value has no text")
-            };
-            appender.append_record_batch(RecordBatch::try_new(
-                schema.clone(),
-                part.iter().zip(&types).map(cast).collect::<Result<_>>()?,
-            )?)?;
+        for part in parts {
+            for start in (0..row_count(part)).step_by(VECTOR_ROWS) {
+                let rows = start..row_count(part).min(start + VECTOR_ROWS);
+                let arrays =
+                    part.iter().zip(&types).map(|(values, (own, fed))| fed_values(values, rows.clone(), own, fed));
+                appender.append_record_batch(RecordBatch::try_new(schema.clone(), arrays.collect::<Result<_>>()?)?)?;
+            }
         }
         // Dropping the appender would lose this error.
         Ok(appender.flush()?)
@@ -124,7 +157,7 @@ impl Engine for DuckDb {
                 batch.schema().fields().iter().zip(batch.columns()).zip(types).zip(&mut parts)
             {
                 let (own, values) = value::import(field, values)?;
-                let column = || ColumnDef { name: field.name().clone(), kind: value::Kind::typed(ty.clone()) };
+                let column = || ColumnDef { name: field.name().clone(), kind: Kind::typed(ty.clone()) };
                 parts.push(value::cast(&values, &own, ty).ok_or_else(|| misfit(&self.location.shown, &column()))?);
             }
         }

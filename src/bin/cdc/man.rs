@@ -18,11 +18,13 @@ fn page(command: &clap::Command) -> Vec<u8> {
     let (mut page, mut rest) = (Vec::new(), Roff::new());
     man.render(&mut page).unwrap();
     rest.control("SH", ["EXAMPLES"]).control("nf", []);
-    examples.lines().skip(1).for_each(|line| drop(rest.text([roman(line.trim())])));
+    for line in examples.lines().skip(1) {
+        rest.text([roman(line.trim())]);
+    }
     rest.control("fi", []).control("SH", ["EXIT STATUS"]);
-    EXIT_STATUS
-        .iter()
-        .for_each(|(status, meaning)| drop(rest.control("TP", []).text([bold(*status)]).text([roman(*meaning)])));
+    for (status, meaning) in EXIT_STATUS {
+        rest.control("TP", []).text([bold(status)]).text([roman(meaning)]);
+    }
     [page, rest.to_roff().into_bytes()].concat()
 }
 

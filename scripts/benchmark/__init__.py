@@ -1,0 +1,1 @@
+"""Times cdc beside its peers, on seeded workloads, and checks that they agree."""
