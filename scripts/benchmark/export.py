@@ -16,16 +16,16 @@ def run(options: Options) -> None:
     heading(f"Exporting {options.events:,} rows", "cdc", "COPY", "Ratio", "cdc's peak")
     for form in (form for form in COPY_OPTIONS if options.only in form):
         ours, theirs = SCRATCH / f"ours.{form}", SCRATCH / f"theirs.{form}"
-        copy = f"duckdb.connect('{database}', read_only=True).execute('''copy orders to '{theirs}' ({COPY_OPTIONS[form]})''')"
+        sql = f"copy orders to '{theirs}' ({COPY_OPTIONS[form]})"
+        copy = f"duckdb.connect('{database}', read_only=True).execute('''{sql}''')"
         timed = f"import duckdb, time; t = time.perf_counter(); {copy}; print('seconds', time.perf_counter() - t)"
         cdc, peer = medians(
             options.runs,
             partial(shell, f"cdc query --db {database} --format {form} 'from orders' > {ours}"),
             partial(shell, f'python -c "{timed}"'),
         )
-        if duckdb.sql(
-            f"(from '{ours}' except all from '{theirs}') union all (from '{theirs}' except all from '{ours}')"
-        ).fetchone():
+        difference = f"(from '{ours}' except all from '{theirs}') union all (from '{theirs}' except all from '{ours}')"
+        if duckdb.connect().execute(difference).fetchone():
             sys.exit(f"{ours} and {theirs} differ")
         ratio = f"{cdc.seconds / peer.seconds:.1f}"
         row(form, f"{cdc.seconds:.2f} s", f"{peer.seconds:.2f} s", ratio, f"{cdc.peak_mib:.0f} MiB")

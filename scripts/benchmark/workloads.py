@@ -101,7 +101,8 @@ def _row(shape: Shape, rng: random.Random, number: int) -> Row:
 
 
 def events(shape: Shape, count: int, seed: int) -> Iterator[Row]:
-    rng, rows, next_number = random.Random(seed), {}, shape.first_id
+    rng, next_number = random.Random(seed), shape.first_id
+    rows: dict[int, Row | None] = {}
     live: list[int] = list(range(shape.first_id))
     for index in range(count):
         roll = rng.randrange(100)
@@ -168,15 +169,16 @@ def dump(shape: Shape, count: int, seed: int) -> Path:
         return path
     SCRATCH.mkdir(parents=True, exist_ok=True)
     with path.with_suffix(".part").open("wb") as file:
+        messages = events(shape, count, seed)
+        if shape.encoding == "schema":
+            schema = orjson.Fragment(orjson.dumps(_connect_schema("shop.public.orders.Envelope", _envelope(shape))))
+            messages = ({"schema": schema, "payload": event} for event in messages)
         if shape.encoding == "avro":
             avro = _avro_schema("Envelope", _envelope(shape))
             path.with_suffix(".avsc").write_bytes(orjson.dumps(avro))
             parsed = fastavro.parse_schema(avro)
-            for event in events(shape, count, seed):
-                fastavro.schemaless_writer(file, parsed, event)
+            for message in messages:
+                fastavro.schemaless_writer(file, parsed, message)
         else:
-            schema = orjson.Fragment(orjson.dumps(_connect_schema("shop.public.orders.Envelope", _envelope(shape))))
-            for event in events(shape, count, seed):
-                message = {"schema": schema, "payload": event} if shape.encoding == "schema" else event
-                file.write(orjson.dumps(message, option=orjson.OPT_APPEND_NEWLINE))
+            file.writelines(orjson.dumps(message, option=orjson.OPT_APPEND_NEWLINE) for message in messages)
     return path.with_suffix(".part").rename(path)
