@@ -11,7 +11,7 @@ use super::schema::{Field, RowSchema};
 use super::shape::{Shape, added_name};
 use crate::change::{ChangeBatch, Column, ColumnDef, check_new_column, op};
 use crate::config::{DeclaredTable, Modes};
-use crate::value::{self, Builder, Cells, Kind, Type, Value};
+use crate::value::{self, Builder, Cells, Kind, Type, Value, number};
 use crate::{fault, json, limits, report};
 
 /// Rows that leave out their NULLs may each have a shape of their own.
@@ -65,6 +65,12 @@ impl Plan {
     #[inline(always)]
     pub fn read(&self, value: &mut Value, carrier: Carrier, in_before: bool) -> Result<()> {
         if self.field.reading.keeps(value) && !self.declared {
+            return Ok(());
+        }
+        if let (Value::Number(text), Reading::AsSent | Reading::Float64, false) = (&*value, &self.field.reading, self.declared)
+            && let Some(float) = number::short_float(text)
+        {
+            *value = Value::Float(float);
             return Ok(());
         }
         self.convert(value, carrier, in_before)

@@ -89,7 +89,10 @@ impl Decoder {
         let (mut at, mut counted, mut line) = (0, 0, chunk.first_line);
         loop {
             at = json::skip_space(bytes, at);
-            line += memchr_iter(b'\n', &bytes[counted..at]).count() as u64;
+            line += match &bytes[counted..at] {
+                b"\n" => 1,
+                passed => memchr_iter(b'\n', passed).count() as u64,
+            };
             counted = at;
             let mut stamp = Stamp { input: chunk.input, line, ..Stamp::default() };
             at += match (&bytes[at..], in_array) {
@@ -116,6 +119,9 @@ impl Decoder {
             let found = self.find_message(bytes, at, in_array, &mut stamp);
             let end = found.as_ref().map_or_else(|_| resume_point(bytes, at), |found| found.end);
             stamp.raw[1] = bytes[at..end].trim_ascii_end();
+            if found.is_ok() && !self.tape.may_span_lines {
+ counted = end;
+ }
             let decoded = match found {
                 _ if end - at > self.settings.max_event_bytes => Err(too_large(self.settings.max_event_bytes)),
                 Ok(found) => self.found_message(&found, bytes, &mut stamp, turn),

@@ -9,6 +9,7 @@ mod columns;
 mod events;
 mod history;
 mod lines;
+mod lookalike;
 mod mongodb;
 mod placeholder;
 mod reading;

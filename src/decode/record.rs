@@ -18,6 +18,8 @@ use crate::value::Value;
 pub struct Tape {
     slots: Vec<Slot>,
     used: usize,
+    /// False if the objects are known to hold no line break.
+    pub may_span_lines: bool,
 }
 
 #[derive(Default)]
@@ -28,7 +30,7 @@ struct Slot {
 
 impl Tape {
     pub fn clear(&mut self) {
-        self.used = 0;
+        (self.used, self.may_span_lines) = (0, false);
     }
 
     /// A slot for the next object, and an empty list to hand back to [`Tape::close`].
@@ -54,14 +56,14 @@ impl Tape {
 
     #[inline]
     pub fn record<'a>(&'a self, link: u32, bytes: &'a [u8], encoding: Encoding<'a>) -> Record<'a> {
+        let (shape, tokens) = self.slot(link);
+        Record { tape: self, bytes, encoding, shape, tokens }
+    }
+
+    #[inline(always)]
+    pub fn slot(&self, link: u32) -> (&Arc<Shape>, &[Token]) {
         let slot = &self.slots[link as usize - 1];
-        Record {
-            tape: self,
-            bytes,
-            encoding,
-            shape: slot.shape.as_ref().expect("the slot was closed"),
-            tokens: &slot.tokens,
-        }
+        (slot.shape.as_ref().expect("the slot was closed"), &slot.tokens)
     }
 }
 
@@ -132,7 +134,6 @@ impl<'a> Record<'a> {
     }
 
     /// A member's value as it was sent.
-    #[inline(always)]
     pub fn value(&self, token: Token) -> Result<Value<'a>> {
         match (token.sort, self.encoding) {
             (Sort::Foreign | Sort::Object, Encoding::Avro(schema)) => schema.value(self, token),
@@ -141,6 +142,20 @@ impl<'a> Record<'a> {
             }
             _ => json::token_value(self.bytes, token).map_err(syntax_error),
         }
+    }
+
+    /// Puts [`Record::value`] in the place of a NULL.
+    #[inline(always)]
+    pub fn value_into(&self, token: Token, null: &mut Value<'a>) -> Result<()> {
+        let mut put = |value| std::mem::forget(std::mem::replace(null, value));
+        match token.sort {
+            Sort::Null => {}
+            Sort::Ascii if let Ok(text) = json::text(self.bytes, token) => put(Value::Text(text)),
+            Sort::Integer if let Some(n) = json::integer(token.bytes(self.bytes)) => put(Value::Int(n)),
+            Sort::True | Sort::False => put(Value::Bool(token.sort == Sort::True)),
+            _ => put(self.value(token)?),
+        }
+        Ok(())
     }
 
     /// The text of a member that describes the event: a string's content or a number's digits. It is empty for NULL.

@@ -10,6 +10,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use hashbrown::HashMap;
 
+use super::lookalike::Lookalikes;
 use super::record::{Part, Record, Tape};
 use super::schema::{Connect, Schema};
 use super::shape::{Looks, Name, Shape};
@@ -36,6 +37,7 @@ enum Then {
     Value,
     /// If the value is an object, it is scanned from this root.
     Object(u32),
+    Source,
     Schema,
     End,
 }
@@ -51,6 +53,8 @@ struct Step {
     first_next: u32,
     alternative: u32,
     previous: u32,
+    /// This step or one before it has a line break.
+    spans_lines: bool,
     shape: Option<Arc<Shape>>,
     name: String,
 }
@@ -69,12 +73,14 @@ impl Step {
 
 struct Embedded {
     text: Arc<[u8]>,
+    spans_lines: bool,
     parsed: OnceCell<Result<Option<Schema>, String>>,
 }
 
 #[derive(Default)]
 pub struct Scanner {
     steps: Vec<Step>,
+    sources: Lookalikes,
     schemas: Vec<Embedded>,
     schema_by_text: HashMap<Arc<[u8]>, u32>,
     recent_schemas: Vec<u32>,
@@ -110,20 +116,55 @@ impl Scanner {
             let step = &self.steps[here as usize];
             at += step.text.len();
             if step.then == Then::End {
+                tape.may_span_lines |= step.spans_lines;
                 tape.close(link, step.shape.as_ref().expect("an end has its shape"), tokens);
                 return Ok((Token { link, ..Token::new(Sort::Object, start, at) }, at));
             }
-            if input.get(at).is_some_and(|byte| *byte <= b' ') {
-                at = json::skip_space(input, at);
-            }
-            let (token, end) = match step.then {
-                Then::Object(root) if input.get(at) == Some(&b'{') => self.object(tape, input, at, root, depth + 1)?,
-                Then::Schema if input.get(at) == Some(&b'{') => self.embedded(input, at, depth + 1)?,
-                _ => json::value(input, at, depth + 1)?,
+            at = match json::scalar(input, at) {
+                Some((token, end)) => {
+                    tokens.push(token);
+                    end
+                }
+                None => {
+                    let (token, end) = self.other_value(tape, input, at, step.then, depth + 1)?;
+                    tokens.push(token);
+                    end
+                }
             };
-            tokens.push(token);
-            at = end;
         }
+    }
+
+    /// Anything but a valid scalar right at `at`.
+    #[inline(never)]
+    fn other_value(&mut self, tape: &mut Tape, input: &[u8], at: usize, then: Then, depth: usize) -> Scan<(Token, usize)> {
+        let start = json::skip_space(input, at);
+        tape.may_span_lines |= start > at;
+        match (then, input.get(start)) {
+            (Then::Object(root), Some(b'{')) => self.object(tape, input, start, root, depth),
+            (Then::Source, Some(b'{')) => self.source(tape, input, start, depth),
+            (Then::Schema, Some(b'{')) => {
+                let (token, end) = self.embedded(input, start, depth)?;
+                tape.may_span_lines |= self.schemas[token.link as usize].spans_lines;
+                Ok((token, end))
+            }
+            _ => {
+                tape.may_span_lines = true;
+                json::value(input, start, depth)
+            }
+        }
+    }
+
+    fn source(&mut self, tape: &mut Tape, input: &[u8], start: usize, depth: usize) -> Scan<(Token, usize)> {
+        let Some(model) = self.sources.find(&input[start..]) else {
+            let (token, end) = self.object(tape, input, start, ROW, depth)?;
+            let (shape, tokens) = tape.slot(token.link);
+            self.sources.learn(input, start, end, shape, tokens);
+            return Ok((token, end));
+        };
+        let ((link, mut tokens), shift, end) = (tape.open(), start as u32, start + model.length);
+        tokens.extend(model.tokens.iter().map(|token| Token { start: token.start + shift, end: token.end + shift, ..*token }));
+        tape.close(link, &model.shape, tokens);
+        Ok((Token { link, ..Token::new(Sort::Object, start, end) }, end))
     }
 
     /// Parses the text that follows a value, and remembers it as a step after `previous`.
@@ -147,7 +188,8 @@ impl Scanner {
             let (name, value) = Token::name(input, json::skip_space(input, next + usize::from(members > 0)))?;
             (step.name, next) = (json::text(input, name)?.into_owned(), value);
             step.then = match (root, step.name.as_str()) {
-                (MESSAGE, "before" | "after" | "source") => Then::Object(ROW),
+                (MESSAGE, "before" | "after") => Then::Object(ROW),
+ (MESSAGE, "source") => Then::Source,
                 (MESSAGE, "payload" | "data") => Then::Object(MESSAGE),
                 (MESSAGE, "schema") => Then::Schema,
                 (ROW, name) if members == 0 && name.ends_with(".Value") => Then::Object(ROW),
@@ -155,6 +197,7 @@ impl Scanner {
             };
         }
         step.text = input[at..next].into();
+        step.spans_lines = self.steps[previous as usize].spans_lines || step.text.contains(&b'\n');
         step.head = u128::from_le_bytes(std::array::from_fn(|index| step.text.get(index).copied().unwrap_or(0)));
         step.mask = u128::MAX >> (8 * 16_usize.saturating_sub(step.text.len()));
         self.remembered_bytes += step.text.len();
@@ -182,7 +225,7 @@ impl Scanner {
                 let text = &input[at..json::value(input, at, depth)?.1];
                 let id = self.schema_by_text.get(text).copied().unwrap_or_else(|| {
                     self.remembered_bytes += 4 * text.len() + size_of::<Embedded>();
-                    self.schemas.push(Embedded { text: text.into(), parsed: OnceCell::new() });
+                    self.schemas.push(Embedded { text: text.into(), spans_lines: text.contains(&b'\n'), parsed: OnceCell::new() });
                     let id = self.schemas.len() - 1;
                     self.schema_by_text.insert(self.schemas[id].text.clone(), id as u32);
                     id as u32
@@ -225,7 +268,7 @@ impl Scanner {
     }
 
     fn schema(&self, id: u32) -> Result<Option<&Schema>> {
-        let Embedded { text, parsed } = &self.schemas[id as usize];
+        let Embedded { text, parsed, .. } = &self.schemas[id as usize];
         let parse = || {
             let is_struct = json::parse(text).is_ok_and(|schema| schema.member("type").as_str() == Some("struct"));
             let connect = is_struct.then(|| serde_json::from_slice::<Connect>(text)).transpose();

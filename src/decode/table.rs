@@ -180,13 +180,18 @@ impl Table {
                 }
                 continue;
             }
-            let mut value = record.value(*token).with_context(|| self.columns.describe(column))?;
-            if placeholder.is_some_and(|placeholder| placeholder.matches(&value)) {
-                row.unchanged.extend((image != Image::Before).then_some(column));
-                value = Value::Null;
+            // The value is made where it stays: moving one just after writing it stalls the processor.
+            let (_, value) = row.cells.push_mut((column, Value::Null));
+            let read = record.value_into(*token, value).and_then(|()| {
+                if placeholder.is_some_and(|placeholder| placeholder.matches(value)) {
+                    row.unchanged.extend((image != Image::Before).then_some(column));
+                    *value = Value::Null;
+                }
+                plan.read(value, carrier, in_before && !plan.is_key)
+            });
+            if let Err(error) = read {
+                return Err(error.context(self.columns.describe(column)));
             }
-            plan.read(&mut value, carrier, in_before && !plan.is_key).with_context(|| self.columns.describe(column))?;
-            row.cells.push((column, value));
         }
         Ok(())
     }

@@ -3,5 +3,5 @@
 mod scan;
 mod tree;
 
-pub use scan::{Expected, Scan, Sort, Token, skip_space, value};
+pub use scan::{Expected, Scan, Sort, Token, scalar, skip_space, value};
 pub use tree::{integer, is_document, parse, parse_extended, text, token_value};

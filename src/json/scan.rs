@@ -168,6 +168,12 @@ pub fn value(input: &[u8], at: usize, depth: usize) -> Scan<(Token, usize)> {
     }
 }
 
+/// [`value`] for the common case. It says nothing of what is wrong, which keeps its result in registers.
+#[inline(always)]
+pub fn scalar(input: &[u8], at: usize) -> Option<(Token, usize)> {
+    if matches!(input.get(at)?, b'{' | b'[') { None } else { value(input, at, 0).ok() }
+}
+
 #[inline(never)]
 fn container(input: &[u8], start: usize, depth: usize) -> Scan<(Token, usize)> {
     let sort = if input[start] == b'{' { Sort::Object } else { Sort::Array };

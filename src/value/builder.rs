@@ -15,7 +15,9 @@ use super::{Cells, Kind, Type, Value};
 pub struct Builder {
     kind: Kind,
     store: Store,
-    nulls: NullBufferBuilder,
+    rows: usize,
+    /// Which of the rows up to the last NULL are valid. All after it are.
+    valid: BooleanBufferBuilder,
 }
 
 enum Store {
@@ -60,7 +62,7 @@ impl Store {
 
 impl Builder {
     pub fn new(kind: Kind) -> Builder {
-        Builder { store: Store::new(&kind.ty, 0, 0), kind, nulls: NullBufferBuilder::new(0) }
+        Builder { store: Store::new(&kind.ty, 0, 0), kind, rows: 0, valid: BooleanBufferBuilder::new(0) }
     }
 
     pub fn kind(&self) -> &Kind {
@@ -70,14 +72,16 @@ impl Builder {
     /// Adds NULLs until the column has `rows` values.
     #[inline]
     pub fn pad_to(&mut self, rows: usize) {
-        if self.nulls.len() < rows {
+        if self.rows < rows {
             self.pad(rows);
         }
     }
 
     fn pad(&mut self, rows: usize) {
-        let missing = rows - self.nulls.len();
-        self.nulls.append_n_nulls(missing);
+        let missing = rows - self.rows;
+        self.valid.append_n(self.rows - self.valid.len(), true);
+        self.valid.append_n(missing, false);
+        self.rows = rows;
         match &mut self.store {
             Store::Nothing => {}
             Store::Bits(bits) => bits.append_n(missing, false),
@@ -128,12 +132,12 @@ impl Builder {
                 all.push(IntervalMonthDayNano::new(i.months, i.days, i.nanos))
             }
             (Value::Null, ..) => {
-                self.pad(self.nulls.len() + 1);
+                self.pad(self.rows + 1);
                 return Some(());
             }
             _ => return None,
         }
-        self.nulls.append_non_null();
+        self.rows += 1;
         Some(())
     }
 
@@ -147,7 +151,7 @@ impl Builder {
         let value = value.clone().coerce(&self.kind.ty)?;
         let Store::Nested(all) = &mut self.store else { return self.push_native(&value) };
         all.push(value.into_owned());
-        self.nulls.append_non_null();
+        self.rows += 1;
         Some(())
     }
 
@@ -194,7 +198,11 @@ impl Builder {
 
     /// Takes the column out. The builder goes on empty, with the kind that it has reached.
     pub fn finish(&mut self) -> (Kind, ArrayRef) {
-        let (rows, nulls, ty) = (self.nulls.len(), self.nulls.finish(), &self.kind.ty);
+        let (rows, ty) = (take(&mut self.rows), &self.kind.ty);
+        let nulls = (!self.valid.is_empty()).then(|| {
+            self.valid.append_n(rows - self.valid.len(), true);
+            NullBuffer::new(self.valid.finish())
+        });
         let bytes = if let Store::Bytes { data, .. } = &self.store { data.len() } else { 0 };
         fn fixed<T: ArrowNativeType>(ty: &Type, values: Vec<T>, rows: usize, nulls: Option<NullBuffer>) -> ArrayRef {
             let data = ArrayData::builder(ty.data_type()).len(rows).add_buffer(Buffer::from_vec(values)).nulls(nulls);
