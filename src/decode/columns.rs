@@ -1,5 +1,6 @@
 //! A table's columns while they are being filled: which member goes where, and how it is read.
 
+use std::mem::ManuallyDrop;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
@@ -7,11 +8,12 @@ use arrow::array::{ArrayRef, BooleanArray, BooleanBufferBuilder};
 use hashbrown::HashMap;
 
 use super::reading::{Carrier, Misread, Reading};
+use super::record::Cell;
 use super::schema::{Field, RowSchema};
 use super::shape::{Shape, added_name};
 use crate::change::{ChangeBatch, Column, ColumnDef, check_new_column, op};
 use crate::config::{DeclaredTable, Modes};
-use crate::value::{self, Builder, Cells, Kind, Type, Value, number};
+use crate::value::{self, Builder, Cells, Kind, Type, Value};
 use crate::{fault, json, limits, report};
 
 /// Rows that leave out their NULLs may each have a shape of their own.
@@ -61,30 +63,41 @@ impl Plan {
         }
     }
 
-    /// Turns a value as it was sent into the value to store.
+    /// Whether the cell is the value to store, as it stands.
     #[inline(always)]
-    pub fn read(&self, value: &mut Value, carrier: Carrier, in_before: bool) -> Result<()> {
-        if self.field.reading.keeps(value) && !self.declared {
-            return Ok(());
+    pub fn keeps(&self, cell: Cell) -> bool {
+        let (reading, ty) = (&self.field.reading, &self.field.kind.ty);
+        match cell {
+            Cell::Null => true,
+            Cell::Int(n) => {
+                matches!(reading, Reading::AsSent | Reading::Int)
+                    && (!self.declared
+                        || matches!(ty, Type::Int64)
+                        || (matches!(ty, Type::Int32) && i32::try_from(n).is_ok()))
+            }
+            Cell::Text(_) => {
+                matches!(reading, Reading::AsSent | Reading::Text) && (!self.declared || matches!(ty, Type::Text))
+            }
+            Cell::Float(_) => {
+                matches!(reading, Reading::AsSent | Reading::Float64) && (!self.declared || matches!(ty, Type::Float64))
+            }
+            Cell::Bool(_) => {
+                matches!(reading, Reading::AsSent | Reading::Bool) && (!self.declared || matches!(ty, Type::Bool))
+            }
+            Cell::Other(_) => false,
         }
-        if let (Value::Number(text), Reading::AsSent | Reading::Float64, false) = (&*value, &self.field.reading, self.declared)
-            && let Some(float) = number::short_float(text)
-        {
-            *value = Value::Float(float);
-            return Ok(());
-        }
-        self.convert(value, carrier, in_before)
     }
 
-    fn convert(&self, value: &mut Value, carrier: Carrier, in_before: bool) -> Result<()> {
-        let (ty, sent) = (&self.field.kind.ty, std::mem::replace(value, Value::Null));
+    /// Turns a value as it was sent into the value to store.
+    pub fn read<'a>(&self, sent: Value<'a>, carrier: Carrier, in_before: bool) -> Result<Value<'a>> {
+        let ty = &self.field.kind.ty;
         // PostgreSQL leaves all but the key out of a before image, and Debezium fills NOT NULL columns with "".
         if in_before
             && sent.as_str() == Some("")
             && !self.field.kind.inferred
             && !matches!(ty, Type::Text | Type::Bytes)
         {
-            return Ok(());
+            return Ok(Value::Null);
         }
         let sort = sent.sort();
         let read = (self.field.reading.read(sent, carrier)).map_err(
@@ -92,10 +105,10 @@ impl Plan {
         )?;
         // MySQL's TIME is an elapsed time, which widens its column.
         let may_widen = !self.declared || matches!(read, Value::Time(_));
-        *value = if may_widen { Some(read) } else { read.coerce(ty) }.ok_or_else(|| {
+        let stored = if may_widen { Some(read) } else { read.coerce(ty) };
+        stored.ok_or_else(|| {
             fault!(Event, "found {sort} that the declared type {ty} cannot hold exactly"; "mend the event, or declare a type that holds it")
-        })?;
-        Ok(())
+        })
     }
 }
 
@@ -218,23 +231,28 @@ impl Columns {
         describe(&self.table, &self.plans[usize::from(column)].field.name)
     }
 
+    /// Adds a cell of a row, or of its before image. `others` are the values that the cell may refer to.
     #[inline(always)]
-    pub fn push(&mut self, column: u16, row: usize, value: &Value) {
+    pub fn push(&mut self, column: u16, row: usize, in_before: bool, cell: &Cell, others: &[Value]) {
         let filling = &mut self.filling[usize::from(column)];
         filling.in_use = true;
-        if !value.is_null() {
-            filling.values.pad_to(row);
-            filling.values.push(value);
-        }
-    }
-
-    #[inline]
-    pub fn push_before(&mut self, column: u16, row: usize, value: &Value) {
-        let (filling, plan) = (&mut self.filling[usize::from(column)], &self.plans[usize::from(column)]);
-        filling.in_use = true;
-        let builder = filling.before.get_or_insert_with(|| Builder::new(plan.field.kind.clone()));
+        let builder = match cell {
+            Cell::Null => return,
+            _ if in_before => {
+                filling.before.get_or_insert_with(|| Builder::new(self.plans[usize::from(column)].field.kind.clone()))
+            }
+            _ => &mut filling.values,
+        };
         builder.pad_to(row);
-        builder.push(value);
+        // Nothing in these values needs dropping.
+        match *cell {
+            Cell::Int(n) => builder.push(&ManuallyDrop::new(Value::Int(n))),
+            Cell::Text(text) => builder.push(&ManuallyDrop::new(Value::text(text))),
+            Cell::Float(n) => builder.push(&ManuallyDrop::new(Value::Float(n))),
+            Cell::Bool(b) => builder.push(&ManuallyDrop::new(Value::Bool(b))),
+            Cell::Other(index) => builder.push(&others[index]),
+            Cell::Null => {}
+        }
     }
 
     pub fn mark_unchanged(&mut self, column: u16, row: usize) {
@@ -317,11 +335,11 @@ pub fn declare(batch: &mut ChangeBatch, declared: &DeclaredTable, modes: Modes) 
                     (None, _) => cell.clone().coerce(&own.ty.ty).ok_or_else(|| {
                         fault!(Event, "the declared type {} cannot hold the value exactly", own.ty.ty; "declare a type that holds it")
                     }),
-                    (_, Value::Json(text)) => read(&plan, json::parse(text.as_bytes()).unwrap_or(Value::Null), false),
+                    (_, Value::Json(text)) => plan.read(json::parse(text.as_bytes()).unwrap_or(Value::Null), Carrier::Base64, false),
                     (_, Value::Float(_) | Value::Decimal(..)) if !own.ty.ty.is_number() || matches!(plan.field.reading, Reading::Int) => {
-                        read(&plan, Value::Number(cell.to_text().into()), false)
+                        plan.read(Value::Number(cell.to_text().into()), Carrier::Base64, false)
                     }
-                    _ => read(&plan, cell.clone(), in_before || !is_whole_row(&row)),
+                    _ => plan.read(cell.clone(), Carrier::Base64, in_before || !is_whole_row(&row)),
                 };
                 builder.push(&read.unwrap_or_else(|error| {
                     broken.push((row, error.context(name.clone())));
@@ -334,8 +352,4 @@ pub fn declare(batch: &mut ChangeBatch, declared: &DeclaredTable, modes: Modes) 
         column.before = column.before.as_ref().map(|_| both.slice(ops.len(), ops.len()));
     }
     broken
-}
-
-fn read<'a>(plan: &Plan, mut value: Value<'a>, in_before: bool) -> Result<Value<'a>> {
-    plan.read(&mut value, Carrier::Base64, in_before).map(|()| value)
 }

@@ -44,13 +44,18 @@ struct About<'a>(Option<(Record<'a>, &'a Index)>);
 
 impl<'a> About<'a> {
     #[inline(always)]
-    fn word(&self, name: Name) -> Result<Cow<'a, [u8]>> {
-        self.0.as_ref().map_or(Ok(Cow::Borrowed(&[])), |(record, index)| record.word(index.of(name)))
+    fn word(&self, name: Name) -> Cow<'a, [u8]> {
+        let Some((record, index)) = &self.0 else { return Cow::Borrowed(&[]) };
+        record.word(index.of(name))
     }
 
     #[inline(always)]
-    fn either(&self, first: Name, second: Name) -> Result<Cow<'a, [u8]>> {
-        self.word(first).and_then(|word| if word.is_empty() { self.word(second) } else { Ok(word) })
+    fn either(&self, first: Name, second: Name) -> Cow<'a, [u8]> {
+        self.word(if self.0.as_ref().is_some_and(|(record, index)| record.at(index.of(first)).is_some()) {
+            first
+        } else {
+            second
+        })
     }
 
     fn source(&self) -> Result<Source> {
@@ -58,9 +63,9 @@ impl<'a> About<'a> {
             String::from_utf8(word.into_owned()).map_err(|_| fault!(Event, "a name in the source is not UTF-8"))
         };
         Ok(Source {
-            database: text(self.either(Name::Db, Name::Keyspace)?)?,
-            schema: text(self.word(Name::Schema)?)?,
-            table: text(self.either(Name::Table, Name::Collection)?)?,
+            database: text(self.either(Name::Db, Name::Keyspace))?,
+            schema: text(self.word(Name::Schema))?,
+            table: text(self.either(Name::Table, Name::Collection))?,
         })
     }
 
@@ -173,7 +178,7 @@ impl Events {
 
     #[inline]
     fn row_event(&mut self, mut event: Event, key: Option<Part>, stamp: &Stamp) -> Result<()> {
-        let snapshot = event.about.word(Name::Snapshot)?;
+        let snapshot = event.about.word(Name::Snapshot);
         match (event.op, &*snapshot) {
             (_, b"" | b"false") => {}
             (op::READ, b"incremental") => event.op = op::REREAD,
@@ -213,14 +218,12 @@ impl Events {
 
         self.position.clear();
         if let Some((record, index)) = event.about.0 {
-            for word in index.position.iter().map(|at| record.word((*at).into())) {
-                let word = word?;
-                self.position.extend((!self.position.is_empty() && !word.is_empty()).then_some(b':'));
-                self.position.extend_from_slice(&word);
+            for at in index.position.iter().map(|at| usize::from(*at)).filter(|at| record.at(*at).is_some()) {
+                if !self.position.is_empty() {
+                    self.position.push(b':');
+                }
+                record.write_word(at, &mut self.position);
             }
-        }
-        if !self.position.is_ascii() {
-            self.position = String::from_utf8_lossy(&self.position).into_owned().into();
         }
         let time = event.about.0.and_then(|(record, index)| record.integer(index.of(Name::TsMs)));
         self.add(index, &row, time, &snapshot, stamp);
@@ -257,9 +260,9 @@ impl Events {
 
     #[inline]
     fn table_for(&mut self, about: About, topic: Option<&str>, flattened: bool) -> Result<usize> {
-        let (database, table) = (about.either(Name::Db, Name::Keyspace)?, about.either(Name::Table, Name::Collection)?);
-        self.name_table([&database, &about.word(Name::Schema)?, &table], topic, flattened);
-        self.table_named(topic, flattened, || Ok((about.source()?, about.word(Name::Connector)?.into_owned())))
+        let (database, table) = (about.either(Name::Db, Name::Keyspace), about.either(Name::Table, Name::Collection));
+        self.name_table([&database, &about.word(Name::Schema), &table], topic, flattened);
+        self.table_named(topic, flattened, || Ok((about.source()?, about.word(Name::Connector).into_owned())))
     }
 
     #[inline]
@@ -549,7 +552,7 @@ fn enveloped<'a>(record: Record<'a>, schema: Option<&'a Schema>) -> Result<Optio
             fault!(Event, "this is not a Debezium change event: expected an object with op, before and after"; "{UNKNOWN_FORM}"),
         );
     }
-    let op = operation(&record.word(record.shape.own.of(Name::Op))?)?;
+    let op = operation(&record.word(record.shape.own.of(Name::Op)))?;
     Ok(op.map(|op| Event { op, about: about.unwrap_or(About(None)), body: record, flattened: false, schema }))
 }
 
@@ -559,7 +562,7 @@ fn flattened<'a>(mut record: Record<'a>, schema: Option<&'a Schema>) -> Result<O
         record = record.as_avro_json();
     }
     let about = About(Some((record, &record.shape.added)));
-    let op = match (&*about.word(Name::Deleted)?, &*about.word(Name::Op)?) {
+    let op = match (&*about.word(Name::Deleted), &*about.word(Name::Op)) {
         (b"true", _) => Some(op::DELETE),
         // It may be new or not, which only a key can tell.
         (b"false" | b"", b"") => Some(op::UPDATE),
@@ -575,5 +578,5 @@ fn cloud_event<'a>(record: Record<'a>, schema: Option<&'a Schema>) -> Result<Opt
     let data = record.get(Name::Data).and_then(|token| record.object(token));
     let data = data.ok_or_else(|| fault!(Event, "the CloudEvent's data is not a JSON object"; "set the converter's data.serializer.type to json"))?;
     let body = data.get(Name::Payload).and_then(|token| data.object(token)).unwrap_or(data);
-    Ok(operation(&about.word(Name::Op)?)?.map(|op| Event { op, about, body, flattened: false, schema }))
+    Ok(operation(&about.word(Name::Op))?.map(|op| Event { op, about, body, flattened: false, schema }))
 }

@@ -120,8 +120,8 @@ impl Decoder {
             let end = found.as_ref().map_or_else(|_| resume_point(bytes, at), |found| found.end);
             stamp.raw[1] = bytes[at..end].trim_ascii_end();
             if found.is_ok() && !self.tape.may_span_lines {
- counted = end;
- }
+                counted = end;
+            }
             let decoded = match found {
                 _ if end - at > self.settings.max_event_bytes => Err(too_large(self.settings.max_event_bytes)),
                 Ok(found) => self.found_message(&found, bytes, &mut stamp, turn),

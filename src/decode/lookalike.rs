@@ -41,7 +41,11 @@ impl Model {
         if self.blocks.get(likely).is_some_and(|block| !Self::block_fits(block, &found[likely])) {
             return Some(likely);
         }
-        let excess = self.blocks.iter().zip(found).map(|([least, spread], bytes)| (u8x16::from_array(*bytes) - *least).saturating_sub(*spread));
+        let excess = self
+            .blocks
+            .iter()
+            .zip(found)
+            .map(|([least, spread], bytes)| (u8x16::from_array(*bytes) - *least).saturating_sub(*spread));
         if excess.fold(u8x16::splat(0), |all, one| all | one) == u8x16::splat(0) {
             return None;
         }
@@ -86,7 +90,8 @@ impl Lookalikes {
             return;
         }
         let mut ranges: Vec<(u8, u8)> = text.iter().map(|byte| (*byte, 0)).collect();
-        let relative = |token: &Token| Token { start: token.start - start as u32, end: token.end - start as u32, ..*token };
+        let relative =
+            |token: &Token| Token { start: token.start - start as u32, end: token.end - start as u32, ..*token };
         let tokens: Vec<Token> = tokens.iter().map(relative).collect();
         // Digits in the members' names must stay as they are.
         for token in &tokens {
@@ -94,10 +99,17 @@ impl Lookalikes {
             digits.iter_mut().filter(|(byte, _)| byte.is_ascii_digit()).for_each(|range| *range = (b'0', 9));
         }
         ranges.resize(text.len().next_multiple_of(BLOCK), (0, u8::MAX));
-        let block = |ranges: &[(u8, u8); BLOCK]| [ranges.map(|range| range.0), ranges.map(|range| range.1)].map(u8x16::from_array);
+        let block = |ranges: &[(u8, u8); BLOCK]| {
+            [ranges.map(|range| range.0), ranges.map(|range| range.1)].map(u8x16::from_array)
+        };
         if self.models.len() == MAX_MODELS {
             self.models.remove(0);
         }
-        self.models.push(Model { blocks: ranges.as_chunks().0.iter().map(block).collect(), length: text.len(), shape: shape.clone(), tokens });
+        self.models.push(Model {
+            blocks: ranges.as_chunks().0.iter().map(block).collect(),
+            length: text.len(),
+            shape: shape.clone(),
+            tokens,
+        });
     }
 }

@@ -32,17 +32,17 @@ impl Placeholder {
         Placeholder { bytes, texts, lengths, uuid }
     }
 
-    #[inline(always)]
     pub fn matches(&self, value: &Value) -> bool {
         match value {
-            Value::Text(text) => self.lengths >> (text.len() % 64) & 1 == 1 && self.is_text(text),
+            Value::Text(text) => self.is_text(text),
             Value::Bytes(_) | Value::List(_) | Value::Struct(_) | Value::Map(_) => self.is_composite(value),
             _ => false,
         }
     }
 
-    fn is_text(&self, text: &str) -> bool {
-        self.texts.iter().any(|own| own == text)
+    #[inline(always)]
+    pub fn is_text(&self, text: &str) -> bool {
+        self.lengths >> (text.len() % 64) & 1 == 1 && self.texts.iter().any(|own| own == text)
     }
 
     fn is_composite(&self, value: &Value) -> bool {

@@ -11,7 +11,7 @@ use super::schema::Schema;
 use super::shape::{Looks, Name, Shape};
 use crate::fault;
 use crate::json::{self, Expected, Sort, Token};
-use crate::value::Value;
+use crate::value::{Value, number};
 
 /// The objects of the message at hand. An object's token links to its slot, counted from 1.
 #[derive(Default)]
@@ -84,6 +84,18 @@ pub struct Record<'a> {
     pub tokens: &'a [Token],
 }
 
+/// A value that is cheap to pass around, as nearly all are. Moving a whole [`Value`] stalls the processor.
+#[derive(Clone, Copy)]
+pub enum Cell<'a> {
+    Null,
+    Bool(bool),
+    Int(i64),
+    Float(f64),
+    Text(&'a str),
+    /// Any other, by its index among the event's own.
+    Other(usize),
+}
+
 /// A key or a value with the schema that came with it.
 #[derive(Clone, Copy)]
 pub struct Part<'a> {
@@ -144,44 +156,55 @@ impl<'a> Record<'a> {
         }
     }
 
-    /// Puts [`Record::value`] in the place of a NULL.
+    /// The value, if it is of the plainest sorts.
     #[inline(always)]
-    pub fn value_into(&self, token: Token, null: &mut Value<'a>) -> Result<()> {
-        let mut put = |value| std::mem::forget(std::mem::replace(null, value));
-        match token.sort {
-            Sort::Null => {}
-            Sort::Ascii if let Ok(text) = json::text(self.bytes, token) => put(Value::Text(text)),
-            Sort::Integer if let Some(n) = json::integer(token.bytes(self.bytes)) => put(Value::Int(n)),
-            Sort::True | Sort::False => put(Value::Bool(token.sort == Sort::True)),
-            _ => put(self.value(token)?),
-        }
-        Ok(())
+    pub fn cell(&self, token: Token) -> Option<Cell<'a>> {
+        Some(match (token.sort, self.encoding) {
+            (Sort::Null, _) => Cell::Null,
+            (Sort::Ascii, _) => Cell::Text(json::ascii(self.bytes, token)?),
+            (Sort::Integer, _) => Cell::Int(json::integer(token.bytes(self.bytes))?),
+            (Sort::True | Sort::False, _) => Cell::Bool(token.sort == Sort::True),
+            (Sort::Number, _) => Cell::Float(number::short_float(token.bytes(self.bytes))?),
+            (Sort::Foreign, Encoding::Avro(schema)) => schema.cell(self.bytes, token)?,
+            _ => return None,
+        })
     }
 
     /// The text of a member that describes the event: a string's content or a number's digits. It is empty for NULL.
     #[inline(always)]
-    pub fn word(&self, index: usize) -> Result<Cow<'a, [u8]>> {
+    pub fn word(&self, index: usize) -> Cow<'a, [u8]> {
         match self.tokens.get(index) {
             Some(token) if matches!(token.sort, Sort::Ascii | Sort::Unicode | Sort::Integer) => {
-                Ok(token.bytes(self.bytes).into())
+                token.bytes(self.bytes).into()
             }
-            Some(token) if token.sort != Sort::Null => self.spelled(*token),
-            _ => Ok(Cow::Borrowed(&[])),
+            Some(token) if token.sort != Sort::Null => self.spelled(*token).into(),
+            _ => Cow::Borrowed(&[]),
+        }
+    }
+
+    /// Appends such a member's text.
+    #[inline(always)]
+    pub fn write_word(&self, index: usize, out: &mut Vec<u8>) {
+        match self.at(index).filter(|token| token.sort == Sort::Foreign).and_then(|token| self.cell(token)) {
+            Some(Cell::Int(n)) => out.extend_from_slice(itoa::Buffer::new().format(n).as_bytes()),
+            _ => out.extend_from_slice(&self.word(index)),
         }
     }
 
     /// Such a member as a number.
     #[inline(always)]
     pub fn integer(&self, index: usize) -> Option<i64> {
-        match self.at(index)? {
-            token if token.sort == Sort::Foreign => self.value(token).ok()?.as_int(),
-            _ => json::integer(&self.word(index).ok()?),
+        match self.cell(self.at(index)?) {
+            Some(Cell::Int(n)) => Some(n),
+            _ => json::integer(&self.word(index)),
         }
     }
 
     /// No such member is ever an object, so one that is must be a union's branch.
-    fn spelled(&self, token: Token) -> Result<Cow<'a, [u8]>> {
-        Ok(unwrap_branches(self.value(token)?, true).to_text().into_bytes().into())
+    #[inline(never)]
+    fn spelled(&self, token: Token) -> Vec<u8> {
+        self.value(token)
+            .map_or_else(|_| token.bytes(self.bytes).to_vec(), |value| unwrap_branches(value, true).to_text().into())
     }
 }
 

@@ -136,7 +136,14 @@ impl Scanner {
 
     /// Anything but a valid scalar right at `at`.
     #[inline(never)]
-    fn other_value(&mut self, tape: &mut Tape, input: &[u8], at: usize, then: Then, depth: usize) -> Scan<(Token, usize)> {
+    fn other_value(
+        &mut self,
+        tape: &mut Tape,
+        input: &[u8],
+        at: usize,
+        then: Then,
+        depth: usize,
+    ) -> Scan<(Token, usize)> {
         let start = json::skip_space(input, at);
         tape.may_span_lines |= start > at;
         match (then, input.get(start)) {
@@ -162,7 +169,11 @@ impl Scanner {
             return Ok((token, end));
         };
         let ((link, mut tokens), shift, end) = (tape.open(), start as u32, start + model.length);
-        tokens.extend(model.tokens.iter().map(|token| Token { start: token.start + shift, end: token.end + shift, ..*token }));
+        tokens.extend(model.tokens.iter().map(|token| Token {
+            start: token.start + shift,
+            end: token.end + shift,
+            ..*token
+        }));
         tape.close(link, &model.shape, tokens);
         Ok((Token { link, ..Token::new(Sort::Object, start, end) }, end))
     }
@@ -189,7 +200,7 @@ impl Scanner {
             (step.name, next) = (json::text(input, name)?.into_owned(), value);
             step.then = match (root, step.name.as_str()) {
                 (MESSAGE, "before" | "after") => Then::Object(ROW),
- (MESSAGE, "source") => Then::Source,
+                (MESSAGE, "source") => Then::Source,
                 (MESSAGE, "payload" | "data") => Then::Object(MESSAGE),
                 (MESSAGE, "schema") => Then::Schema,
                 (ROW, name) if members == 0 && name.ends_with(".Value") => Then::Object(ROW),
@@ -225,7 +236,11 @@ impl Scanner {
                 let text = &input[at..json::value(input, at, depth)?.1];
                 let id = self.schema_by_text.get(text).copied().unwrap_or_else(|| {
                     self.remembered_bytes += 4 * text.len() + size_of::<Embedded>();
-                    self.schemas.push(Embedded { text: text.into(), spans_lines: text.contains(&b'\n'), parsed: OnceCell::new() });
+                    self.schemas.push(Embedded {
+                        text: text.into(),
+                        spans_lines: text.contains(&b'\n'),
+                        parsed: OnceCell::new(),
+                    });
                     let id = self.schemas.len() - 1;
                     self.schema_by_text.insert(self.schemas[id].text.clone(), id as u32);
                     id as u32

@@ -11,7 +11,7 @@ use super::columns::{Columns, SKIP, missing};
 use super::events::Stamp;
 use super::placeholder::Placeholder;
 use super::reading::Carrier;
-use super::record::Record;
+use super::record::{Cell, Record};
 use super::schema::{Field, RowSchema};
 use crate::change::{ChangeBatch, Detail, Key, KeyOrigin, TableInfo, op};
 use crate::config::{Modes, Rules};
@@ -22,7 +22,8 @@ use crate::value::Value;
 pub struct Row<'a> {
     pub op: u8,
     /// The row's values, and from `before_from` on those of its before image.
-    cells: Vec<(u16, Value<'a>)>,
+    cells: Vec<(u16, Cell<'a>)>,
+    others: Vec<Value<'a>>,
     before_from: Option<usize>,
     unchanged: Vec<u16>,
 }
@@ -74,16 +75,26 @@ pub struct Table {
 
 impl<'a> Row<'a> {
     pub fn new(op: u8, width: usize) -> Row<'a> {
-        Row { op, cells: Vec::with_capacity(width), before_from: None, unchanged: Vec::new() }
+        Row { op, cells: Vec::with_capacity(width), others: Vec::new(), before_from: None, unchanged: Vec::new() }
     }
 
-    fn own(&self) -> &[(u16, Value<'a>)] {
+    fn add(&mut self, column: u16, value: Value<'a>) {
+        self.cells.push((column, if value.is_null() { Cell::Null } else { Cell::Other(self.others.len()) }));
+        self.others.push(value);
+    }
+
+    fn add_unchanged(&mut self, column: u16) {
+        self.cells.push((column, Cell::Null));
+        self.unchanged.extend(self.before_from.is_none().then_some(column));
+    }
+
+    fn own(&self) -> &[(u16, Cell<'a>)] {
         &self.cells[..self.before_from.unwrap_or(self.cells.len())]
     }
 
     #[inline]
     fn has(&self, column: u16) -> bool {
-        self.own().iter().any(|(own, value)| *own == column && !value.is_null())
+        self.own().iter().any(|(own, cell)| *own == column && !matches!(cell, Cell::Null))
     }
 }
 
@@ -176,21 +187,26 @@ impl Table {
             let plan = &self.columns.plans[usize::from(column)];
             if key_only && !plan.is_key {
                 if image == Image::Deleted {
-                    row.cells.push((column, Value::Null));
+                    row.cells.push((column, Cell::Null));
                 }
                 continue;
             }
-            // The value is made where it stays: moving one just after writing it stalls the processor.
-            let (_, value) = row.cells.push_mut((column, Value::Null));
-            let read = record.value_into(*token, value).and_then(|()| {
-                if placeholder.is_some_and(|placeholder| placeholder.matches(value)) {
-                    row.unchanged.extend((image != Image::Before).then_some(column));
-                    *value = Value::Null;
+            match record.cell(*token) {
+                Some(Cell::Text(text)) if placeholder.is_some_and(|placeholder| placeholder.is_text(text)) => {
+                    row.add_unchanged(column)
                 }
-                plan.read(value, carrier, in_before && !plan.is_key)
-            });
-            if let Err(error) = read {
-                return Err(error.context(self.columns.describe(column)));
+                Some(cell) if plan.keeps(cell) => row.cells.push((column, cell)),
+                _ => {
+                    let mut read = || match record.value(*token)? {
+                        value if placeholder.is_some_and(|placeholder| placeholder.matches(&value)) => {
+                            Ok(row.add_unchanged(column))
+                        }
+                        value => {
+                            plan.read(value, carrier, in_before && !plan.is_key).map(|value| row.add(column, value))
+                        }
+                    };
+                    read().with_context(|| self.columns.describe(column))?;
+                }
             }
         }
         Ok(())
@@ -208,11 +224,10 @@ impl Table {
     }
 
     /// Reads a value that the event does not hold as a member of its own.
-    pub fn read_value<'a>(&mut self, row: &mut Row<'a>, field: &Field, mut value: Value<'a>) -> Result<()> {
+    pub fn read_value<'a>(&mut self, row: &mut Row<'a>, field: &Field, value: Value<'a>) -> Result<()> {
         let column = self.columns.index_of(&field.name, || field.clone())?;
         let plan = &self.columns.plans[usize::from(column)];
-        plan.read(&mut value, Carrier::Base64, false).with_context(|| self.columns.describe(column))?;
-        row.cells.push((column, value));
+        row.add(column, plan.read(value, Carrier::Base64, false).with_context(|| self.columns.describe(column))?);
         Ok(())
     }
 
@@ -244,9 +259,8 @@ impl Table {
     fn key_error(&self, row: &Row) -> anyhow::Error {
         let name_of = |column: u16| self.columns.plans[usize::from(column)].field.name.as_str();
         let names: Vec<_> = row.own().iter().map(|(column, _)| name_of(*column)).collect();
-        let is_sent = |name: &&String| {
-            row.own().iter().any(|(c, value)| name_of(*c).eq_ignore_ascii_case(name) && !value.is_null())
-        };
+        let is_sent =
+            |name: &&String| row.own().iter().any(|(c, _)| name_of(*c).eq_ignore_ascii_case(name) && row.has(*c));
         let lacking = self.columns.key.iter().find(|name| !is_sent(name)).map_or("", String::as_str);
         crate::change::missing_key(&self.info.name, lacking, &names)
     }
@@ -254,11 +268,9 @@ impl Table {
     #[inline]
     pub fn push(&mut self, row: &Row, timing: &Timing, stamp: &Stamp) {
         let index = self.details.ops.len();
-        for (column, value) in row.own() {
-            self.columns.push(*column, index, value);
-        }
-        for (column, value) in &row.cells[row.own().len()..] {
-            self.columns.push_before(*column, index, value);
+        let own = row.own().len();
+        for (at, (column, cell)) in row.cells.iter().enumerate() {
+            self.columns.push(*column, index, at >= own, cell, &row.others);
         }
         for column in &row.unchanged {
             self.columns.mark_unchanged(*column, index);
@@ -306,7 +318,9 @@ impl Table {
             ChangeBatch { table: self.info.clone(), columns: self.columns.finish(rows)?, details: Default::default() };
         batch.set(Detail::Op, UInt8Array::from(ops));
         batch.set(Detail::HasBefore, BooleanArray::from(has_before));
-        batch.set(Detail::Position, StringArray::try_from_binary(positions.finish())?);
+        let positions = positions.finish();
+        let lossy = |_| positions.iter().map(|position| position.map(String::from_utf8_lossy)).collect();
+        batch.set(Detail::Position, StringArray::try_from_binary(positions.clone()).unwrap_or_else(lossy));
         batch.set(Detail::Time, times.finish());
         batch.set(Detail::Sequence, UInt64Array::from(sequence));
         batch.set(Detail::Run, UInt64Array::from(runs));

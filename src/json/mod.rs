@@ -4,4 +4,4 @@ mod scan;
 mod tree;
 
 pub use scan::{Expected, Scan, Sort, Token, scalar, skip_space, value};
-pub use tree::{integer, is_document, parse, parse_extended, text, token_value};
+pub use tree::{ascii, integer, is_document, parse, parse_extended, text, token_value};

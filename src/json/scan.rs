@@ -70,16 +70,18 @@ impl Expected {
 
 pub type Scan<T> = Result<T, Expected>;
 
-/// Sixteen bytes from `at`. Past the end they are NULs, which end every token.
+/// Looks at sixteen bytes from `at`. Past the end they are NULs, which end every token.
 #[inline(always)]
-fn block(input: &[u8], at: usize) -> u8x16 {
+fn with_block<T>(input: &[u8], at: usize, look: impl Fn(u8x16) -> T) -> T {
     #[cold]
-    fn padded(input: &[u8], at: usize) -> [u8; 16] {
-        std::array::from_fn(|index| input.get(at + index).copied().unwrap_or(0))
+    #[inline(never)]
+    fn padded<T>(input: &[u8], at: usize, look: impl Fn(u8x16) -> T) -> T {
+        look(u8x16::from_array(std::array::from_fn(|index| input.get(at + index).copied().unwrap_or(0))))
     }
-    u8x16::from_array(
-        input.get(at..at + 16).map_or_else(|| padded(input, at), |bytes| bytes.try_into().expect("16 bytes")),
-    )
+    match input.get(at..).and_then(<[u8]>::first_chunk) {
+        Some(bytes) => look(u8x16::from_array(*bytes)),
+        None => padded(input, at, look),
+    }
 }
 
 #[inline(always)]
@@ -95,16 +97,17 @@ pub fn skip_space(input: &[u8], mut at: usize) -> usize {
 fn string(input: &[u8], quote: usize) -> Scan<(Token, usize)> {
     let (mut at, mut high, mut escaped) = (quote + 1, 0, false);
     loop {
-        let bytes = block(input, at);
-        let is = |byte| bytes.simd_eq(u8x16::splat(byte));
-        let control = bytes.min(u8x16::splat(0x1f)).simd_eq(bytes);
-        let stops = (is(b'"') | is(b'\\') | control).to_bitmask();
+        let (stops, top_bits) = with_block(input, at, |bytes| {
+            let is = |byte| bytes.simd_eq(u8x16::splat(byte));
+            let control = bytes.min(u8x16::splat(0x1f)).simd_eq(bytes);
+            ((is(b'"') | is(b'\\') | control).to_bitmask(), bytes.to_bitmask())
+        });
         if stops == 0 {
-            high |= bytes.to_bitmask();
+            high |= top_bits;
             at += 16;
             continue;
         }
-        high |= bytes.to_bitmask() & (stops ^ (stops - 1));
+        high |= top_bits & (stops ^ (stops - 1));
         at += stops.trailing_zeros() as usize;
         match input.get(at) {
             Some(b'"') => {
@@ -120,12 +123,14 @@ fn string(input: &[u8], quote: usize) -> Scan<(Token, usize)> {
 #[inline(always)]
 fn skip_digits(input: &[u8], mut at: usize) -> usize {
     loop {
-        let offsets = block(input, at) - u8x16::splat(b'0');
-        let run = offsets.min(u8x16::splat(9)).simd_eq(offsets).to_bitmask().trailing_ones() as usize;
-        at += run;
-        if run < 16 {
-            return at;
+        let digits = with_block(input, at, |bytes| {
+            let offsets = bytes - u8x16::splat(b'0');
+            offsets.min(u8x16::splat(9)).simd_eq(offsets).to_bitmask()
+        });
+        if digits != 0xffff {
+            return at + digits.trailing_ones() as usize;
         }
+        at += 16;
     }
 }
 

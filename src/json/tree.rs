@@ -8,13 +8,15 @@ use crate::value::Value;
 /// The text of a string token.
 #[inline(always)]
 pub fn text(input: &[u8], token: Token) -> Scan<Cow<'_, str>> {
+    ascii(input, token).map_or_else(|| checked_text(token.bytes(input), token), |text| Ok(text.into()))
+}
+
+#[inline(always)]
+pub fn ascii(input: &[u8], token: Token) -> Option<&str> {
     let bytes = token.bytes(input);
-    if token.sort == Sort::Ascii {
-        debug_assert!(bytes.is_ascii());
-        // SAFETY: the scanner calls a string ASCII only if no byte in it has its top bit set.
-        return Ok(unsafe { std::str::from_utf8_unchecked(bytes) }.into());
-    }
-    checked_text(bytes, token)
+    debug_assert!(token.sort != Sort::Ascii || bytes.is_ascii());
+    // SAFETY: a string is called ASCII only if no byte in it has its top bit set.
+    (token.sort == Sort::Ascii).then(|| unsafe { std::str::from_utf8_unchecked(bytes) })
 }
 
 fn checked_text(bytes: &[u8], token: Token) -> Scan<Cow<'_, str>> {

@@ -114,11 +114,10 @@ impl std::fmt::Display for Digits {
     }
 }
 
-/// The double of a JSON number with a fraction, if it has too few digits for one to be lost.
+/// The double of a JSON number, if it has too few digits for one to be lost.
 #[inline]
-pub fn short_float(text: &str) -> Option<f64> {
-    let (float, length) = fast_float2::parse_partial::<f64, _>(text).ok()?;
-    (length <= SAFE_DIGITS + 1 && float.is_normal() && text.as_bytes().contains(&b'.')).then_some(float)
+pub fn short_float(text: &[u8]) -> Option<f64> {
+    fast_float2::parse::<f64, _>(text).ok().filter(|float| text.len() <= SAFE_DIGITS && float.is_normal())
 }
 
 /// A JSON number in the plainest form that keeps every digit.
@@ -133,7 +132,7 @@ pub fn infer(text: &str) -> Option<Value<'static>> {
         return Some(whole.map_or_else(|| Value::Number(digits.to_string().into()), |n| Value::Decimal(n, 0)));
     }
     let float: f64 = fast_float2::parse(text).ok()?;
-    if short_float(text).is_some() || ryu::Buffer::new().format(float) == text {
+    if short_float(text.as_bytes()).is_some() || ryu::Buffer::new().format(float) == text {
         return Some(Value::Float(float));
     }
     let digits = Digits::parse(text)?;

@@ -3,7 +3,7 @@
 use anyhow::Result;
 
 use super::schema::{AvroSchema, Node, NodeId};
-use crate::decode::record::{Record, Tape};
+use crate::decode::record::{Cell, Record, Tape};
 use crate::json::{Sort, Token};
 use crate::value::Value;
 use crate::{fault, limits};
@@ -47,6 +47,17 @@ impl<'a> Cursor<'a> {
             }
         }
         Err(Broken::Invalid("a number is too long"))
+    }
+
+    #[inline(always)]
+    fn skip_long(&mut self) -> Step<()> {
+        // The first byte with its top bit clear is the last.
+        match self.bytes[self.at..].first_chunk().map(|bytes| !u128::from_le_bytes(*bytes) & 0x8080_8080_8080_8080_8080)
+        {
+            Some(ends @ 1..) => self.at += ends.trailing_zeros() as usize / 8 + 1,
+            _ => drop(self.long()?),
+        }
+        Ok(())
     }
 
     #[inline(always)]
@@ -126,7 +137,7 @@ impl AvroSchema {
             }
             // An envelope and its parts go on the tape. What lies deeper is a value.
             Node::Record(..) if depth < 2 => return self.record(tape, cursor, id, depth),
-            Node::Long => drop(cursor.long()?),
+            Node::Long => cursor.skip_long()?,
             _ => self.skip(cursor, id, depth)?,
         }
         Ok(Token { link: id, ..Token::new(Sort::Foreign, start, cursor.at) })
@@ -159,6 +170,17 @@ impl AvroSchema {
         }
     }
 
+    /// [`AvroSchema::value`] for the plainest values.
+    #[inline(always)]
+    pub(in crate::decode) fn cell(&self, bytes: &[u8], token: Token) -> Option<Cell<'static>> {
+        match (&self.nodes[token.link as usize], token.bytes(bytes)) {
+            (Node::Long, bytes) => Cursor { bytes, at: 0 }.long().ok().map(Cell::Int),
+            (Node::Double, bytes) => Some(Cell::Float(f64::from_le_bytes(bytes.try_into().ok()?))),
+            (Node::Bool, [byte @ (0 | 1)]) => Some(Cell::Bool(*byte == 1)),
+            _ => None,
+        }
+    }
+
     /// The value of a token that the first pass left to this reader.
     #[inline]
     pub(in crate::decode) fn value<'a>(&'a self, record: &Record<'a>, token: Token) -> Result<Value<'a>> {
@@ -166,11 +188,7 @@ impl AvroSchema {
             return self.members(&object);
         }
         let mut cursor = Cursor { bytes: record.bytes, at: token.start as usize };
-        match &self.nodes[token.link as usize] {
-            Node::Long => cursor.long().map(Value::Int),
-            _ => self.read(&mut cursor, token.link),
-        }
-        .map_err(|broken| broken.error(true))
+        self.read(&mut cursor, token.link).map_err(|broken| broken.error(true))
     }
 
     fn members<'a>(&'a self, object: &Record<'a>) -> Result<Value<'a>> {
