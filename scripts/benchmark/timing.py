@@ -45,7 +45,8 @@ def shell(script: str) -> Measure:
 
 
 def medians(runs: int, *contenders: Callable[[], Measure]) -> list[Measure]:
-    """Runs the contenders in turn, so that each meets the same weather."""
+    """Runs the contenders in turn, so that each meets the same weather. A first run, not counted, warms the caches."""
+    contenders[0]()
     rounds = [[contender() for contender in contenders] for _ in range(runs)]
     return [
         Measure(statistics.median(m.seconds for m in own), max(m.peak_mib for m in own))

@@ -4,23 +4,21 @@ use std::hash::Hash;
 
 use anyhow::Result;
 use arrow::array::{Array, ArrayRef, AsArray, BooleanArray, UInt8Array, make_comparator};
-use arrow::compute::{SortOptions, interleave, kernels::zip::zip};
+use arrow::buffer::BooleanBuffer;
+use arrow::compute::{FilterBuilder, SortOptions, interleave, kernels::zip::zip};
 use arrow::datatypes::{Int32Type, Int64Type};
 use arrow::row::{RowConverter, SortField};
 use hashbrown::HashMap;
 
 use super::landing::Landing;
-use super::unchanged::{self, Origins};
+use super::unchanged;
 use super::{fingerprint, patch};
-use crate::change::{ChangeBatch, Detail, op};
+use crate::change::{ChangeBatch, Column, Detail, op};
 use crate::engine::{Columns, Table};
 use crate::value::Type;
 
 /// No earlier event.
 pub const NONE: u32 = u32::MAX;
-
-/// How many rows are gathered at once for the engine.
-const PART_ROWS: usize = 32_768;
 
 /// A table's events in one transaction, numbered from 0 across its batches.
 pub struct Events {
@@ -60,19 +58,31 @@ impl Events {
         table.by.iter().map(|column| Ok(interleave(&self.column(*column), &places)?)).collect()
     }
 
-    /// The places of the last event of each key: those that leave a row, and those that delete it.
-    fn last_of_each_key(&self) -> (Vec<(usize, usize)>, Vec<u32>) {
-        let mut superseded = vec![false; self.ops.len()];
-        self.previous.iter().filter(|event| **event != NONE).for_each(|event| superseded[*event as usize] = true);
-        let (mut rows, mut deletes) = (Vec::new(), Vec::new());
-        for (index, (batch, start)) in self.batches.iter().zip(&self.starts).enumerate() {
-            for (row, event) in
-                (*start as usize..).take(batch.len()).enumerate().filter(|(_, event)| !superseded[*event])
-            {
-                if self.ops[event] == op::DELETE { deletes.push(event as u32) } else { rows.push((index, row)) }
-            }
-        }
-        (rows, deletes)
+    /// Whether each event is its key's last and leaves a row, and the last events that delete theirs.
+    fn last_of_each_key(&self) -> (BooleanBuffer, Vec<u32>) {
+        // One place more takes the mark of `NONE`, which saves a branch that cannot be predicted.
+        let (count, mut is_last) = (self.ops.len(), vec![true; self.ops.len() + 1]);
+        self.previous.iter().for_each(|event| is_last[count.min(*event as usize)] = false);
+        let deletes = memchr::memchr_iter(op::DELETE, &self.ops).filter(|event| is_last[*event]);
+        let leaves_row = BooleanBuffer::collect_bool(count, |event| is_last[event] & (self.ops[event] != op::DELETE));
+        (leaves_row, deletes.map(|event| event as u32).collect())
+    }
+
+    /// The rows of the chosen events. Each batch is let go as its rows are taken, so that they reuse its memory.
+    fn into_rows(self, chosen: &BooleanBuffer, mut resolved: HashMap<usize, ArrayRef>) -> Result<Vec<Columns>> {
+        let part = |(batch, start): (ChangeBatch, u32)| {
+            let filter = FilterBuilder::new(&chosen.slice(start as usize, batch.len()).into()).optimize().build();
+            let column = |(index, column): (usize, &Column)| match resolved.get_mut(&index) {
+                Some(rest) => {
+                    let own = rest.slice(0, filter.count());
+                    *rest = rest.slice(own.len(), rest.len() - own.len());
+                    Ok(own)
+                }
+                None => Ok(filter.filter(&column.values)?),
+            };
+            batch.columns.iter().enumerate().map(column).collect()
+        };
+        self.batches.into_iter().zip(self.starts).map(part).collect()
     }
 
     pub fn number(&self, (batch, row): (usize, usize)) -> u32 {
@@ -85,14 +95,30 @@ fn link<K: Hash + Eq>(keys: impl Iterator<Item = K>, count: usize) -> Vec<u32> {
     keys.zip(0..).map(|(key, event)| latest.insert(key, event).unwrap_or(NONE)).collect()
 }
 
+/// Serial keys lie close together, and then each can have a place of its own, with no hashing.
+fn link_integers(keys: impl Iterator<Item = i64> + Clone, count: usize) -> Vec<u32> {
+    let (least, most) = keys.clone().fold((i64::MAX, i64::MIN), |(least, most), key| (least.min(key), most.max(key)));
+    if most.abs_diff(least) > 4 * count as u64 {
+        return link(keys, count);
+    }
+    let (mut latest, mut previous) = (vec![NONE; most.abs_diff(least) as usize + 1], Vec::with_capacity(count));
+    keys.for_each(|key| previous.push(std::mem::replace(&mut latest[(key - least) as usize], previous.len() as u32)));
+    previous
+}
+
 fn link_keys(table: &Table, batches: &[ChangeBatch], count: usize) -> Result<Vec<u32>> {
     let first = || batches.iter().map(|batch| &batch.columns[table.by[0]].values);
     let keys =
         |batch: &ChangeBatch| table.by.iter().map(|column| batch.columns[*column].values.clone()).collect::<Vec<_>>();
     let types: Vec<_> = table.key_columns().map(|column| &column.kind.ty).collect();
     Ok(match types[..] {
-        [Type::Int64] => link(first().flat_map(|all| all.as_primitive::<Int64Type>().values().iter().copied()), count),
-        [Type::Int32] => link(first().flat_map(|all| all.as_primitive::<Int32Type>().values().iter().copied()), count),
+        [Type::Int64] => {
+            link_integers(first().flat_map(|all| all.as_primitive::<Int64Type>().values().iter().copied()), count)
+        }
+        [Type::Int32] => link_integers(
+            first().flat_map(|all| all.as_primitive::<Int32Type>().values().iter().map(|key| i64::from(*key))),
+            count,
+        ),
         [Type::Text] => link(first().flat_map(|all| all.as_string::<i32>().iter()), count),
         // Arrow's row format tells 0.0 from -0.0, which the engines do not.
         _ if types.iter().any(|ty| ty.is_nested() || matches!(ty, Type::Float32 | Type::Float64)) => link(
@@ -159,18 +185,16 @@ pub fn land(landing: &mut Landing, table: &Table, mut batches: Vec<ChangeBatch>)
     let batches = batches.into_iter().map(|batch| split_key_changes(table, batch)).collect::<Result<_>>()?;
     let mut events = Events::new(table, batches)?;
     patch::resolve(landing, table, &mut events)?;
-    let origins: Origins = unchanged::resolve(landing, table, &events)?;
+    let origins = unchanged::resolve(landing, table, &events)?;
 
-    let (rows, deletes) = events.last_of_each_key();
-    let gather = |places: &[(usize, usize)]| -> Result<Vec<ArrayRef>> {
-        (0..table.columns.len()).map(|column| origins.gather(&events, column, places)).collect()
-    };
-    let parts: Vec<Columns> = rows.chunks(PART_ROWS).map(gather).collect::<Result<_>>()?;
-    landing.summary.unavailable += origins.unavailable(&events, &rows);
+    let (leaves_row, deletes) = events.last_of_each_key();
+    let gone = events.keys(table, if landing.is_empty { &[] } else { &deletes })?;
+    let resolved = origins.resolved_columns(&events, &leaves_row, &mut landing.summary.unavailable)?;
+    let parts = events.into_rows(&leaves_row, resolved)?;
     if landing.is_empty {
         landing.engine.append(table, &parts)?;
         // An index is far quicker to make after its rows than with them.
         return landing.engine.index(table);
     }
-    landing.engine.replace(table, &events.keys(table, &deletes)?, &parts)
+    landing.engine.replace(table, &gone, &parts)
 }

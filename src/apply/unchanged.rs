@@ -6,6 +6,7 @@
 
 use anyhow::Result;
 use arrow::array::{Array, ArrayRef, new_null_array};
+use arrow::buffer::BooleanBuffer;
 use arrow::compute::interleave;
 use hashbrown::HashMap;
 
@@ -112,20 +113,18 @@ impl Origins {
         Ok(interleave(&arrays, &donors.map(place).collect::<Vec<_>>())?)
     }
 
-    /// One column of the events at these places, which are in order.
-    pub fn gather(&self, events: &Events, column: usize, places: &[(usize, usize)]) -> Result<ArrayRef> {
-        if self.by_column.contains_key(&column) {
-            return self.values(events, column, places.iter().map(|place| Donor::Event(events.number(*place))));
-        }
-        Ok(interleave(&events.column(column), places)?)
-    }
-
-    /// How many values of the events at these places had nowhere to come from.
-    pub fn unavailable(&self, events: &Events, places: &[(usize, usize)]) -> u64 {
-        let lost = |origins: &Vec<Donor>| {
-            places.iter().filter(|place| origins[events.number(**place) as usize] == Donor::Nobody).count()
+    /// The chosen events' values in the columns that have unchanged ones. Counts those with nowhere to come from.
+    pub fn resolved_columns(
+        &self,
+        events: &Events,
+        chosen: &BooleanBuffer,
+        unavailable: &mut u64,
+    ) -> Result<HashMap<usize, ArrayRef>> {
+        let resolve = |(column, origins): (&usize, &Vec<Donor>)| {
+            *unavailable += chosen.set_indices().filter(|event| origins[*event] == Donor::Nobody).count() as u64;
+            Ok((*column, self.values(events, *column, chosen.set_indices().map(|event| Donor::Event(event as u32)))?))
         };
-        self.by_column.values().map(lost).sum::<usize>() as u64
+        self.by_column.iter().map(resolve).collect()
     }
 }
 

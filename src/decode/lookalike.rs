@@ -1,8 +1,9 @@
-//! Objects that differ from an earlier one only in their digits, and so have their values in the same places.
+//! Stretches of JSON that differ from an earlier one only in their digits, and so have their values in the same places.
 //!
-//! That is nearly every `source` block, which is half of an event's bytes. Comparing one takes a fraction of the
-//! time of scanning it.
+//! That is nearly every `source` block and what follows it, which is two thirds of an event's bytes. Comparing them
+//! takes a fraction of the time of scanning them.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use wide::u8x16;
@@ -22,9 +23,11 @@ const BLOCK: usize = 16;
 pub struct Model {
     /// Each byte may lie from `least` to `least + spread`.
     blocks: Vec<[u8x16; 2]>,
+    /// What came before it, by the caller's own number.
+    after: u32,
     pub length: usize,
     pub shape: Arc<Shape>,
-    /// From the start of the object.
+    /// From its start.
     pub tokens: Vec<Token>,
 }
 
@@ -65,8 +68,8 @@ pub struct Lookalikes {
 impl Lookalikes {
     /// The model that the start of `input` is like.
     #[inline]
-    pub fn find(&mut self, input: &[u8]) -> Option<&Model> {
-        for model in self.models.iter().rev() {
+    pub fn find(&mut self, after: u32, input: &[u8]) -> Option<&Model> {
+        for model in self.models.iter().rev().filter(|model| model.after == after) {
             match model.misfit(input, self.telling_block) {
                 Some(block) => self.telling_block = block,
                 None => {
@@ -78,9 +81,9 @@ impl Lookalikes {
         None
     }
 
-    /// Takes an object that was scanned at `start` as a model.
-    pub fn learn(&mut self, input: &[u8], start: usize, end: usize, shape: &Arc<Shape>, tokens: &[Token]) {
-        let (text, is_flat) = (&input[start..end], |token: &Token| !matches!(token.sort, Sort::Object | Sort::Array));
+    /// Takes what was scanned from `start` to the end of its object as a model.
+    pub fn learn(&mut self, after: u32, input: &[u8], Range { start, end }: Range<usize>, shape: &Arc<Shape>, tokens: &[Token]) {
+        let (text, is_flat) = (&input[start..end], |token: &Token| !matches!(token.sort, Sort::Object | Sort::Array | Sort::Remembered));
         self.misses = self.misses.wrapping_add(1);
         if self.misses > PATIENCE {
             self.models.clear();
@@ -95,8 +98,11 @@ impl Lookalikes {
         let tokens: Vec<Token> = tokens.iter().map(relative).collect();
         // Digits in the members' names must stay as they are.
         for token in &tokens {
-            let digits = &mut ranges[token.start as usize..token.end as usize];
-            digits.iter_mut().filter(|(byte, _)| byte.is_ascii_digit()).for_each(|range| *range = (b'0', 9));
+            match &mut ranges[token.start as usize..token.end as usize] {
+                // The operation's letter may differ too.
+                [only @ (b'a'..=b'z', _)] => *only = (b'a', b'z' - b'a'),
+                all => all.iter_mut().filter(|(byte, _)| byte.is_ascii_digit()).for_each(|range| *range = (b'0', 9)),
+            }
         }
         ranges.resize(text.len().next_multiple_of(BLOCK), (0, u8::MAX));
         let block = |ranges: &[(u8, u8); BLOCK]| {
@@ -107,7 +113,7 @@ impl Lookalikes {
         }
         self.models.push(Model {
             blocks: ranges.as_chunks().0.iter().map(block).collect(),
-            length: text.len(),
+            after, length: text.len(),
             shape: shape.clone(),
             tokens,
         });

@@ -61,7 +61,7 @@ impl Tape {
     }
 
     #[inline(always)]
-    pub fn slot(&self, link: u32) -> (&Arc<Shape>, &[Token]) {
+    fn slot(&self, link: u32) -> (&Arc<Shape>, &[Token]) {
         let slot = &self.slots[link as usize - 1];
         (slot.shape.as_ref().expect("the slot was closed"), &slot.tokens)
     }

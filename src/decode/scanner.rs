@@ -26,9 +26,10 @@ const RECENT_SCHEMAS: usize = 48;
 /// Room for the limit on columns to be the one that speaks.
 const MAX_MEMBERS: usize = 4 * limits::COLUMNS;
 
-/// The two roots: an object that may hold an envelope's parts, and one that holds only values.
+/// The roots: an object that may hold an envelope's parts, a row, and a `source`.
 const MESSAGE: u32 = 1;
 const ROW: u32 = 2;
+const SOURCE: u32 = 3;
 const NONE: u32 = 0;
 
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -37,9 +38,7 @@ enum Then {
     Value,
     /// If the value is an object, it is scanned from this root.
     Object(u32),
-    Source,
     Schema,
-    End,
 }
 
 #[derive(Default)]
@@ -55,6 +54,7 @@ struct Step {
     previous: u32,
     /// This step or one before it has a line break.
     spans_lines: bool,
+    /// Set if this step ends the object.
     shape: Option<Arc<Shape>>,
     name: String,
 }
@@ -80,7 +80,8 @@ struct Embedded {
 #[derive(Default)]
 pub struct Scanner {
     steps: Vec<Step>,
-    sources: Lookalikes,
+    /// For what follows a source, and for sources.
+    lookalikes: [Lookalikes; 2],
     schemas: Vec<Embedded>,
     schema_by_text: HashMap<Arc<[u8]>, u32>,
     recent_schemas: Vec<u32>,
@@ -92,7 +93,7 @@ impl Scanner {
     #[inline]
     pub fn tidy(&mut self) {
         if !(1..MAX_STEPS).contains(&self.steps.len()) || self.remembered_bytes > MAX_REMEMBERED_BYTES {
-            *self = Scanner { steps: (NONE..=ROW).map(|_| Step::default()).collect(), ..Scanner::default() };
+            *self = Scanner { steps: (NONE..=SOURCE).map(|_| Step::default()).collect(), ..Scanner::default() };
         }
     }
 
@@ -107,31 +108,51 @@ impl Scanner {
         }
         let (link, mut tokens) = tape.open();
         let (mut here, mut at) = (root, start);
+        // The step, the offset and the member from which the rest of the object may be like an earlier one's.
+        let mut rest = (root == SOURCE).then_some((here, at, 0));
+        let mut rest_starts_here = rest.is_some();
         loop {
-            let mut next = self.steps[here as usize].first_next;
-            while next != NONE && !self.steps[next as usize].matches(input, at) {
-                next = self.steps[next as usize].alternative;
+            if std::mem::take(&mut rest_starts_here) && let Some(model) = self.lookalikes[usize::from(root == SOURCE)].find(here, &input[at..]) {
+                let shifted = |token: &Token| Token { start: token.start + at as u32, end: token.end + at as u32, ..*token };
+                tokens.extend(model.tokens.iter().map(shifted));
+                tape.close(link, &model.shape, tokens);
+                at += model.length;
+                break;
             }
-            here = if next == NONE { self.learn(input, at, root, here, tokens.len())? } else { next };
-            let step = &self.steps[here as usize];
-            at += step.text.len();
-            if step.then == Then::End {
-                tape.may_span_lines |= step.spans_lines;
-                tape.close(link, step.shape.as_ref().expect("an end has its shape"), tokens);
-                return Ok((Token { link, ..Token::new(Sort::Object, start, at) }, at));
-            }
-            at = match json::scalar(input, at) {
-                Some((token, end)) => {
-                    tokens.push(token);
-                    end
-                }
-                None => {
-                    let (token, end) = self.other_value(tape, input, at, step.then, depth + 1)?;
-                    tokens.push(token);
-                    end
+            let (mut next, steps) = (self.steps[here as usize].first_next, &self.steps[..]);
+            let step = loop {
+                match &steps[next as usize] {
+                    _ if next == NONE => {
+                        next = self.learn(input, at, root, here, tokens.len())?;
+                        break &self.steps[next as usize];
+                    }
+                    step if step.matches(input, at) => break step,
+                    step => next = step.alternative,
                 }
             };
+            (here, at) = (next, at + step.text.len());
+            if let Some(shape) = &step.shape {
+                tape.may_span_lines |= step.spans_lines;
+                if let Some((after, from, member)) = rest {
+                    self.lookalikes[usize::from(root == SOURCE)].learn(after, input, from..at, shape, &tokens[member..]);
+                }
+                tape.close(link, shape, tokens);
+                break;
+            }
+            if let Some((token, end)) = json::scalar(input, at) {
+                tokens.push(token);
+                at = end;
+                continue;
+            }
+            let then = step.then;
+            let (token, end) = self.other_value(tape, input, at, then, depth + 1)?;
+            tokens.push(token);
+            at = end;
+            if then == Then::Object(SOURCE) {
+                (rest, rest_starts_here) = (Some((here, at, tokens.len())), true);
+            }
         }
+        Ok((Token { link, ..Token::new(Sort::Object, start, at) }, at))
     }
 
     /// Anything but a valid scalar right at `at`.
@@ -148,7 +169,6 @@ impl Scanner {
         tape.may_span_lines |= start > at;
         match (then, input.get(start)) {
             (Then::Object(root), Some(b'{')) => self.object(tape, input, start, root, depth),
-            (Then::Source, Some(b'{')) => self.source(tape, input, start, depth),
             (Then::Schema, Some(b'{')) => {
                 let (token, end) = self.embedded(input, start, depth)?;
                 tape.may_span_lines |= self.schemas[token.link as usize].spans_lines;
@@ -161,23 +181,6 @@ impl Scanner {
         }
     }
 
-    fn source(&mut self, tape: &mut Tape, input: &[u8], start: usize, depth: usize) -> Scan<(Token, usize)> {
-        let Some(model) = self.sources.find(&input[start..]) else {
-            let (token, end) = self.object(tape, input, start, ROW, depth)?;
-            let (shape, tokens) = tape.slot(token.link);
-            self.sources.learn(input, start, end, shape, tokens);
-            return Ok((token, end));
-        };
-        let ((link, mut tokens), shift, end) = (tape.open(), start as u32, start + model.length);
-        tokens.extend(model.tokens.iter().map(|token| Token {
-            start: token.start + shift,
-            end: token.end + shift,
-            ..*token
-        }));
-        tape.close(link, &model.shape, tokens);
-        Ok((Token { link, ..Token::new(Sort::Object, start, end) }, end))
-    }
-
     /// Parses the text that follows a value, and remembers it as a step after `previous`.
     #[inline(never)]
     fn learn(&mut self, input: &[u8], at: usize, root: u32, previous: u32, members: usize) -> Scan<u32> {
@@ -188,7 +191,7 @@ impl Scanner {
             let mut names: Vec<_> = chain.take(members).map(|step| self.steps[step as usize].name.clone()).collect();
             names.reverse();
             self.remembered_bytes += names.iter().map(|name| name.len() + size_of::<String>()).sum::<usize>();
-            (step.then, step.shape, next) = (Then::End, Some(Shape::new(names)), next + 1);
+            (step.shape, next) = (Some(Shape::new(names)), next + 1);
         } else {
             if members > 0 && input.get(next) != Some(&b',') {
                 return Expected::at(next, &"a comma or a closing brace");
@@ -200,10 +203,10 @@ impl Scanner {
             (step.name, next) = (json::text(input, name)?.into_owned(), value);
             step.then = match (root, step.name.as_str()) {
                 (MESSAGE, "before" | "after") => Then::Object(ROW),
-                (MESSAGE, "source") => Then::Source,
+                (MESSAGE, "source") => Then::Object(SOURCE),
                 (MESSAGE, "payload" | "data") => Then::Object(MESSAGE),
                 (MESSAGE, "schema") => Then::Schema,
-                (ROW, name) if members == 0 && name.ends_with(".Value") => Then::Object(ROW),
+                (ROW | SOURCE, name) if members == 0 && name.ends_with(".Value") => Then::Object(ROW),
                 _ => Then::Value,
             };
         }

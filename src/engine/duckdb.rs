@@ -1,21 +1,21 @@
 //! DuckDB.
 //!
 //! Tables have no key constraint: it would make upserts ten times slower and freeze the key's type. Rows are found by
-//! joining a staging table of keys.
+//! a join with their keys.
 
-use std::ops::Range;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
-use arrow::array::{ArrayRef, RecordBatch, new_empty_array};
-use arrow::datatypes::{DataType, Schema, TimeUnit};
+use anyhow::Result;
+use arrow::array::{ArrayRef, new_empty_array};
+use arrow::datatypes::{DataType, TimeUnit};
 use duckdb::{AccessMode, Config, Connection};
 
 use super::duckdb_reader::{DuckReader, seal};
-use super::{Access, Columns, Engine, Existing, Location, Readers, Table, all_of, list, literal, misfit, row_count};
+use super::duckdb_rows::{Offering, ROWS_FUNCTION, replaced};
+use super::{Access, Columns, Engine, Existing, Location, Readers, Table, all_of, literal, misfit, row_count};
 use crate::change::{ColumnDef, concat};
-use crate::value::{self, Builder, Cells, Interval, Kind, Type, Value};
+use crate::value::{self, Cells, Kind, Type};
 use crate::{fault, quote};
 
 /// The oldest DuckDB that is to open the files.
@@ -24,14 +24,13 @@ const STORAGE_VERSION: &str = "v1.4.0";
 /// How long a writer waits for a reader in another process.
 const PATIENCE: Duration = Duration::from_secs(5);
 
-/// The rows that DuckDB takes at once.
-const VECTOR_ROWS: usize = 2048;
-
-const STAGE: &str = "_cdc_stage";
+/// The rows that one thread compresses together.
+const ROW_GROUP_ROWS: usize = 122_880;
 
 pub struct DuckDb {
     db: Connection,
     location: Location,
+    offering: Offering,
 }
 
 /// `None` says that another process holds the file. A `confined` instance reaches no other file.
@@ -49,50 +48,6 @@ pub fn connect(location: &Location, access: Access, confined: bool) -> Result<Op
     }
 }
 
-/// The type with some of its parts changed.
-fn replaced(ty: &Type, becomes_text: fn(&Type) -> bool) -> Type {
-    let inner = |ty: &Type| Box::new(replaced(ty, becomes_text));
-    match ty {
-        Type::List(item) => Type::List(inner(item)),
-        Type::Map(keys, values) => Type::Map(inner(keys), inner(values)),
-        Type::Struct(members) => Type::Struct(members.iter().map(|(name, ty)| (name.clone(), *inner(ty))).collect()),
-        _ if becomes_text(ty) => Type::Text,
-        _ => ty.clone(),
-    }
-}
-
-/// The appender refuses the Null type, cuts a time's nanoseconds off, and turns a NULL interval into zero. It reads
-/// their text exactly.
-fn fed_type(ty: &Type) -> Type {
-    replaced(ty, |ty| matches!(ty, Type::Null | Type::Numeric | Type::Json | Type::TimeNs | Type::Interval))
-}
-
-fn fed_values(values: &ArrayRef, rows: Range<usize>, own: &Type, fed: &Type) -> Result<ArrayRef> {
-    // A slice of a nested column would bring all of the column's items along.
-    if !own.is_nested() && *own != Type::Interval {
-        return value::cast(&values.slice(rows.start, rows.len()), own, fed).context("a value has no text");
-    }
-    let (cells, mut builder) = (Cells::of(own, values), Builder::new(Kind::typed(fed.clone())));
-    rows.into_iter()
-        .try_for_each(|row| builder.push_exact(&spell_intervals(cells.get(row))))
-        .context("a value has no text")?;
-    Ok(builder.finish().1)
-}
-
-fn spell_intervals(value: Value<'_>) -> Value<'_> {
-    match value {
-        Value::Interval(Interval { months, days, nanos }) => {
-            Value::text(format!("{months} months {days} days {} microseconds", nanos / 1000))
-        }
-        Value::List(items) => Value::List(items.into_iter().map(spell_intervals).collect()),
-        Value::Struct(members) => Value::Struct(members.into_iter().map(|(k, v)| (k, spell_intervals(v))).collect()),
-        Value::Map(entries) => {
-            Value::Map(entries.into_iter().map(|(k, v)| (spell_intervals(k), spell_intervals(v))).collect())
-        }
-        other => other,
-    }
-}
-
 impl DuckDb {
     pub fn open(location: &Location) -> Result<DuckDb> {
         // DuckDB refuses a file of no bytes, such as mktemp leaves.
@@ -102,39 +57,27 @@ impl DuckDb {
         let started = Instant::now();
         loop {
             match connect(location, Access::Write, true)? {
-                Some(db) => return Ok(DuckDb { db, location: location.clone() }),
+                Some(db) => return Ok(DuckDb { offering: Offering::register(&db)?, db, location: location.clone() }),
                 None if started.elapsed() > PATIENCE => return Err(location.in_use()),
                 None => std::thread::sleep(Duration::from_millis(20)),
             }
         }
     }
 
-    fn feed(&self, mut appender: duckdb::Appender, columns: &[&ColumnDef], parts: &[Columns]) -> Result<()> {
-        let types: Vec<_> = columns.iter().map(|column| (&column.kind.ty, fed_type(&column.kind.ty))).collect();
-        let schema = Arc::new(Schema::new(types.iter().map(|(_, ty)| ty.field("c")).collect::<Vec<_>>()));
-        for part in parts {
-            for start in (0..row_count(part)).step_by(VECTOR_ROWS) {
-                let rows = start..row_count(part).min(start + VECTOR_ROWS);
-                let arrays =
-                    part.iter().zip(&types).map(|(values, (own, fed))| fed_values(values, rows.clone(), own, fed));
-                appender.append_record_batch(RecordBatch::try_new(schema.clone(), arrays.collect::<Result<_>>()?)?)?;
-            }
-        }
-        // Dropping the appender would lose this error.
-        Ok(appender.flush()?)
-    }
-
-    /// Stages the keys, and returns the condition that a row of `table` has the staged one.
-    fn stage(&mut self, table: &Table, keys: &[Columns]) -> Result<String> {
-        let columns: Vec<_> = table.key_columns().collect();
-        let definitions =
-            list(columns.iter().enumerate().map(|(n, column)| format!("c{n} {}", self.type_name(&column.kind.ty))));
-        self.execute(&format!("CREATE OR REPLACE TEMP TABLE {STAGE} ({definitions})"))?;
-        self.feed(self.db.appender_to_catalog_and_db(STAGE, "temp", "main")?, &columns, keys)?;
+    /// Runs `statement` with the keys on offer, given the condition that a row of `table` has an offered one.
+    fn with_keys<T>(
+        &mut self,
+        table: &Table,
+        keys: &[Columns],
+        statement: impl FnOnce(&mut Self, String) -> Result<T>,
+    ) -> Result<T> {
         let equals = if table.unique { "=" } else { "IS NOT DISTINCT FROM" };
-        let compare =
-            |(n, column): (usize, &&ColumnDef)| format!("stored.{} {equals} {STAGE}.c{n}", quote(&column.name));
-        Ok(all_of(&columns.iter().enumerate().map(compare).collect::<Vec<_>>()))
+        let compare = |(n, column): (usize, &ColumnDef)| {
+            format!("stored.{} {equals} offered.c{n}::{}", quote(&column.name), self.type_name(&column.kind.ty))
+        };
+        let matches = all_of(&table.key_columns().enumerate().map(compare).collect::<Vec<_>>());
+        let _offer = self.offering.offer(table.key_columns(), keys);
+        statement(self, format!("EXISTS (FROM {ROWS_FUNCTION}() AS offered WHERE {matches})"))
     }
 
     fn texts(&mut self, sql: &str, width: usize) -> Result<Vec<Vec<String>>> {
@@ -241,26 +184,32 @@ impl Engine for DuckDb {
     }
 
     fn append(&mut self, table: &Table, rows: &[Columns]) -> Result<()> {
-        self.feed(self.db.appender(&table.name)?, &table.columns.iter().collect::<Vec<_>>(), rows)
+        let count: usize = rows.iter().map(|rows| row_count(rows)).sum();
+        if count == 0 {
+            return Ok(());
+        }
+        let _offer = self.offering.offer(table.columns.iter(), rows);
+        // DuckDB keeps rows in order by inserting them on one thread, unless a join has lost their order anyway.
+        let any_order = if count > ROW_GROUP_ROWS { "SEMI JOIN range(2) ON range = (c0 IS NULL)::INTEGER" } else { "" };
+        let name = quote(&table.name);
+        self.execute(&format!("INSERT INTO {name} SELECT offered.* FROM {ROWS_FUNCTION}() AS offered {any_order}"))
     }
 
     fn delete(&mut self, table: &Table, keys: &[Columns]) -> Result<()> {
         if keys.iter().all(|keys| row_count(keys) == 0) {
             return Ok(());
         }
-        let matches = self.stage(table, keys)?;
-        self.execute(&format!(
-            "DELETE FROM {} AS stored WHERE EXISTS (FROM {STAGE} WHERE {matches}); DROP TABLE {STAGE}",
-            quote(&table.name)
-        ))
+        let name = quote(&table.name);
+        self.with_keys(table, keys, |engine, matches| {
+            engine.execute(&format!("DELETE FROM {name} AS stored WHERE {matches}"))
+        })
     }
 
     fn fetch(&mut self, table: &Table, keys: &Columns) -> Result<Columns> {
-        let matches = self.stage(table, std::slice::from_ref(keys))?;
-        self.read(
-            &format!("SELECT stored.* FROM {} AS stored SEMI JOIN {STAGE} ON {matches}", quote(&table.name)),
-            &table.types(),
-        )
+        let select = |matches| format!("SELECT * FROM {} AS stored WHERE {matches}", quote(&table.name));
+        self.with_keys(table, std::slice::from_ref(keys), |engine, matches| {
+            engine.read(&select(matches), &table.types())
+        })
     }
 
     fn readers(&self) -> Result<Readers> {

@@ -2,6 +2,7 @@
 
 mod duckdb;
 mod duckdb_reader;
+mod duckdb_rows;
 mod location;
 mod lock;
 mod sqlite;

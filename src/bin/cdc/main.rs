@@ -14,7 +14,8 @@ use std::process::ExitCode;
 use cdc::report::{self, Blame};
 use clap::Parser;
 
-/// Decoding allocates on many threads at once, which the system's allocator is slow at.
+/// Decoding allocates on many threads at once, which the system's allocator is slow at. Huge pages are off (see
+/// Cargo.toml): in a virtual machine, clearing them can take longer than all the rest.
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
