@@ -13,6 +13,7 @@ pub mod limits;
 mod progress;
 pub mod query;
 pub mod report;
+pub mod serve;
 pub mod source;
 pub mod stop;
 pub mod value;

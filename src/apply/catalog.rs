@@ -14,6 +14,9 @@ use crate::{fault, report};
 
 pub const META_TABLE: &str = "_cdc_meta";
 
+/// The bits of a run's number above these say which of several inputs it is in. No input ends another's runs.
+pub const RUN_BITS: u32 = 48;
+
 /// A file with a higher number is refused. A change to anything stored raises it, and migrates the files before it.
 const FORMAT_VERSION: u32 = 1;
 
@@ -64,6 +67,13 @@ pub struct Lane {
     pub input_run: Option<u64>,
     /// The events come straight from Kafka, where a restart goes on with the same stream.
     pub resumable: bool,
+}
+
+impl Lane {
+    /// Whether an event of this run shows that the lane's open run is over.
+    pub fn ends_at(&self, run: u64) -> bool {
+        self.position.is_some() && self.input_run.is_some_and(|own| own < run && own >> RUN_BITS == run >> RUN_BITS)
+    }
 }
 
 impl TableState {
@@ -246,6 +256,12 @@ impl Catalog {
         self.notices.push(text);
     }
 
+    /// Ends the runs that an earlier process left open.
+    pub fn end_inherited_runs(&mut self) {
+        let lanes = self.committed.tables.values_mut().flat_map(|state| &mut state.lanes);
+        lanes.filter(|lane| !lane.resumable && lane.input_run.is_none()).for_each(|lane| lane.position = None);
+    }
+
     /// Ends every run that a new input cannot go on with.
     pub fn end_runs(&mut self) {
         let lanes = self.committed.tables.values_mut().flat_map(|state| &mut state.lanes);
@@ -254,7 +270,7 @@ impl Catalog {
 
     /// Ends the runs that the input has moved on from, so that this still holds after a restart.
     pub fn end_runs_before(&mut self, run: u64) {
-        let is_over = |lane: &Lane| lane.position.is_some() && lane.input_run.is_some_and(|own| own < run);
+        let is_over = |lane: &Lane| lane.ends_at(run);
         let over: Vec<_> =
             self.tables().filter(|state| state.lanes.iter().any(is_over)).map(|state| state.name.clone()).collect();
         for name in over {

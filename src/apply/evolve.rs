@@ -3,6 +3,7 @@
 use anyhow::{Context, Result};
 use arrow::array::{ArrayRef, AsArray};
 
+use super::catalog::TableState;
 use super::landing::{Landing, first_place};
 use crate::change::{ChangeBatch, Column, ColumnDef, Key, KeyOrigin, REJECTS_TABLE, check_new_column, position_of};
 use crate::config::OnSchemaChange;
@@ -15,7 +16,9 @@ use crate::value::{self, Kind, Type};
 pub fn evolve(landing: &mut Landing, mut batches: Vec<ChangeBatch>) -> Result<Vec<ChangeBatch>> {
     let old = landing.state.table();
     for batch in &mut batches {
-        admit(landing, batch).with_context(|| first_place(batch))?;
+        let policy = landing.schema_policy();
+        let notices = admit(&mut landing.state, policy, batch).with_context(|| first_place(batch))?;
+        notices.into_iter().for_each(|text| landing.catalog.notice(text));
     }
     if let Some(lacking) = landing.state.key_columns().iter().find(|name| !landing.has_column(name)) {
         // The key's columns come with the first row.
@@ -42,9 +45,8 @@ pub fn evolve(landing: &mut Landing, mut batches: Vec<ChangeBatch>) -> Result<Ve
     batches.into_iter().map(conform).collect()
 }
 
-fn admit(landing: &mut Landing, batch: &mut ChangeBatch) -> Result<()> {
-    let policy = landing.schema_policy();
-    let state = &mut landing.state;
+/// Makes room in `state` for the batch's columns. Returns what to say of those that are left out.
+pub fn admit(state: &mut TableState, policy: OnSchemaChange, batch: &mut ChangeBatch) -> Result<Vec<String>> {
     let mut ignored = Vec::new();
     for index in 0..batch.columns.len() {
         let (earlier, rest) = batch.columns.split_at_mut(index);
@@ -95,13 +97,10 @@ fn admit(landing: &mut Landing, batch: &mut ChangeBatch) -> Result<()> {
             None => return Err(conflict(&state.name, &name, stored, &column.def.kind)),
         }
     }
-    for name in ignored {
-        landing.catalog.notice(format!(
-            "column {name:?} is not one of {:?}, and on_schema_change is block, so it is left out",
-            landing.state.name
-        ));
-    }
-    Ok(())
+    let notice = |name| {
+        format!("column {name:?} is not one of {:?}, and on_schema_change is block, so it is left out", state.name)
+    };
+    Ok(ignored.into_iter().map(notice).collect())
 }
 
 /// Whether JSON of this kind, sent with no schema, is the value itself for a column of `ty`, and not an encoding of it.

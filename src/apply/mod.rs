@@ -1,9 +1,11 @@
 //! Change batches into transactions. Every rule about changes is here, once, for all engines and all ways in.
 
 mod catalog;
+mod deferral;
 mod evolve;
 mod fingerprint;
 mod inbox;
+mod journal;
 mod keyed;
 mod keyless;
 mod landing;
@@ -22,8 +24,10 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use arrow::array::new_empty_array;
 
-pub use catalog::{META_TABLE, Stored, TableState};
+pub use catalog::{META_TABLE, RUN_BITS, Stored, TableState};
+pub use deferral::Outline;
 pub use inbox::{Batching, Inbox, Weight};
+pub use journal::Journal;
 pub use offsets::TopicState;
 pub use pipe::apply_stream;
 pub use writer::Writer;
@@ -151,15 +155,13 @@ impl Applier {
         self.transaction(|applier, summary| {
             let Changes { batches, progress, announced } = changes;
             let batches = offsets::skip_stored(&applier.catalog, batches, &progress, summary)?;
-            let last_run = batches
-                .iter()
-                .filter(|batch| batch.table.name != REJECTS_TABLE)
-                .filter_map(|batch| batch.runs().last())
-                .max()
-                .copied();
+            let own = batches.iter().filter(|batch| batch.table.name != REJECTS_TABLE);
+            let mut last_runs: Vec<u64> = own.filter_map(|batch| batch.runs().last()).copied().collect();
+            last_runs.sort_unstable_by(|a, b| b.cmp(a));
+            last_runs.dedup_by_key(|run| *run >> RUN_BITS);
             let tables = applier.group(batches)?;
             applier.land(tables, summary)?;
-            last_run.inspect(|run| applier.catalog.end_runs_before(*run));
+            last_runs.into_iter().for_each(|run| applier.catalog.end_runs_before(run));
             offsets::advance(&mut applier.catalog, &progress);
             announced.into_iter().for_each(|(source, key)| applier.catalog.announce(source, key));
             Ok(())
@@ -168,8 +170,9 @@ impl Applier {
 
     fn transaction(&mut self, work: impl FnOnce(&mut Applier, &mut Summary) -> Result<()>) -> Result<Summary> {
         let mut summary = Summary { commits: 1, ..Summary::default() };
-        self.engine.begin()?;
-        let done = work(self, &mut summary).and_then(|()| self.catalog.save(&mut *self.engine)).and_then(|()| {
+        let bindings = self.bindings.clone();
+        let done = self.engine.begin().and_then(|()| work(self, &mut summary));
+        let done = done.and_then(|()| self.catalog.save(&mut *self.engine)).and_then(|()| {
             crate::failpoint("before-commit")?;
             self.check_file()?;
             self.engine.commit().context("cannot commit")
@@ -178,6 +181,7 @@ impl Applier {
             // A failed statement or commit may have ended the transaction already.
             let _ = self.engine.execute("ROLLBACK");
             self.catalog.discard();
+            self.bindings = bindings;
             return Err(error);
         }
         self.catalog.keep();

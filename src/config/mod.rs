@@ -2,7 +2,12 @@
 
 mod declared;
 mod rules;
+mod secrets;
+pub mod spicepod;
+mod spicepod_dataset;
 mod sql_type;
+mod tuning;
+pub mod yaml;
 
 use std::io::Read;
 use std::path::Path;
@@ -11,7 +16,9 @@ use anyhow::{Context, Result};
 
 pub use declared::{Declarations, DeclaredColumn, DeclaredTable, DeclaredView};
 pub use rules::{Bindings, KeyFlag, Rules, TableFlag};
+pub use secrets::Secrets;
 pub use sql_type::SqlType;
+pub use tuning::Tuning;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
 pub enum OnError {

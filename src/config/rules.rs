@@ -136,7 +136,7 @@ impl Rules {
 }
 
 /// Holds the flags that are meant for one table to one table.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Bindings {
     named: Option<Arc<TableInfo>>,
     keyed: Option<(String, Vec<String>)>,

@@ -61,7 +61,30 @@ pub struct History {
     run: Option<Run>,
 }
 
+/// Where a history stood before events that may yet be refused.
+pub struct Bookmark(Option<Run>);
+
 impl History {
+    /// A history that knows the keys that earlier runs were told.
+    pub fn knowing(announced: Vec<(Source, Vec<String>)>) -> History {
+        History { announced, ..History::default() }
+    }
+
+    pub fn bookmark(&self) -> Bookmark {
+        Bookmark(self.run.clone())
+    }
+
+    /// Forgets what refused events said. `announced` is what has been stored, and `to` is given if none came since.
+    pub fn rewind(&mut self, to: Option<Bookmark>, announced: Vec<(Source, Vec<String>)>) {
+        (self.announced, self.bindings) = (announced, Bindings::default());
+        to.into_iter().for_each(|Bookmark(run)| self.run = run);
+    }
+
+    /// Says that the sender has started again, so that what comes next may have come before.
+    pub fn end_run(&mut self) {
+        self.run = None;
+    }
+
     /// Takes note of a key that a schema-change event named. Returns whether that is news.
     pub fn announce(&mut self, source: Source, columns: Vec<String>) -> bool {
         let entry = (source, columns);

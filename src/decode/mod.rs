@@ -26,7 +26,7 @@ use anyhow::{Context, Result};
 
 pub use avro::{AvroSchema, Registry};
 pub use columns::declare;
-pub use history::{History, Turn};
+pub use history::{Bookmark, History, Turn};
 pub use placeholder::DEFAULT_PLACEHOLDER;
 pub use split::{Chunk, Splitter};
 

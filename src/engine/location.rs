@@ -78,6 +78,15 @@ impl Location {
         Ok(Location { shown, path, kind: found.or(engine).unwrap_or(by_name), exists })
     }
 
+    /// A DuckDB database that has no file.
+    pub fn in_memory() -> Location {
+        Location { shown: "memory".to_owned(), path: ":memory:".into(), kind: EngineKind::Duckdb, exists: false }
+    }
+
+    pub fn is_in_memory(&self) -> bool {
+        self.path.is_relative()
+    }
+
     /// A file that belongs to this database, such as `shop.duckdb.lock`.
     pub fn beside(&self, suffix: &str) -> PathBuf {
         let mut path = self.path.clone().into_os_string();

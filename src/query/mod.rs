@@ -14,6 +14,7 @@ use anyhow::Result;
 pub use socket::QueryServer;
 pub use status::status;
 
+use crate::apply::Journal;
 use crate::engine::{Access, EngineKind, Location, Query, Reader, Sink, WriterLock};
 
 /// How long to keep trying while a writer is starting or closing.
@@ -61,6 +62,7 @@ impl Database {
         if access == Access::Read || !location.exists {
             return Ok(Database { location, opened: None, _lock: None });
         }
+        Journal::merge_leftover(&location)?;
         let lock = WriterLock::take(&location)?;
         let opened = location.open_for_sql(access)?.ok_or_else(|| location.in_use())?;
         Ok(Database { location, opened: Some(opened), _lock: Some(lock) })
@@ -77,7 +79,12 @@ impl Reader for Database {
             if self.location.kind == EngineKind::Duckdb && socket::ask(&self.location, query.sql, sink)? {
                 return Ok(());
             }
-            self.opened = self.location.open_for_sql(Access::Read)?;
+            match Journal::merge_leftover(&self.location) {
+                Ok(()) => self.opened = self.location.open_for_sql(Access::Read)?,
+                // Another cdc has the lock, and is merging it.
+                Err(_) if self.location.beside(".lock").exists() && started.elapsed() < PATIENCE => {}
+                Err(error) => return Err(error),
+            }
             if self.opened.is_none() {
                 // Only a cdc that is starting or closing is worth waiting long for.
                 if started.elapsed() > if self.location.beside(".lock").exists() { PATIENCE } else { PATIENCE / 10 } {

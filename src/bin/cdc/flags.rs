@@ -30,6 +30,11 @@ pub struct DbFlags {
 pub const DEFAULT_DB: &str = "cdc.duckdb";
 
 impl DbFlags {
+    /// Whether `--db` or `$CDC_DB` names something other than the default.
+    pub fn is_given(&self) -> bool {
+        self.db != std::path::Path::new(DEFAULT_DB)
+    }
+
     pub fn location(&self) -> Result<Location> {
         Location::new(&self.db, self.engine)
     }

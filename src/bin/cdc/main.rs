@@ -7,6 +7,7 @@ mod flags;
 #[cfg(test)]
 mod man;
 mod query;
+mod serve;
 mod status;
 
 use std::process::ExitCode;
@@ -33,6 +34,7 @@ enum Command {
     Apply(apply::Args),
     Query(query::Args),
     Status(status::Args),
+    Serve(Box<serve::Args>),
     Completions(completions::Args),
 }
 
@@ -43,6 +45,7 @@ fn main() -> ExitCode {
         Command::Apply(args) => apply::run(args),
         Command::Query(args) => query::run(args),
         Command::Status(args) => status::run(args),
+        Command::Serve(args) => serve::run(*args),
         Command::Completions(args) => completions::run(args),
     };
     match ran {
