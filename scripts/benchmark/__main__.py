@@ -5,7 +5,7 @@ import importlib
 
 from .timing import Options
 
-SUITES = ["replay", "scaling", "export"]
+SUITES = ["replay", "scaling", "export", "serve"]
 
 
 def main() -> None:
