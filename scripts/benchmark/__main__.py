@@ -5,7 +5,7 @@ import importlib
 
 from .timing import Options
 
-SUITES = ["replay", "scaling", "export", "serve"]
+SUITES = ["replay", "scaling", "export", "serve", "views"]
 
 
 def main() -> None:

@@ -18,22 +18,23 @@ use crate::{decode, report};
 pub struct Outline {
     pub stored: Stored,
     rules: Arc<Rules>,
-    /// Tables, in lower case, that a user has given a constraint or an index, which may refuse a row.
+    /// Tables, in lower case, that a user has given a constraint, an index or a view, which may refuse a row.
     constrained: BTreeSet<String>,
     open_lanes: Vec<Lane>,
+    views: super::Views,
 }
 
 impl Outline {
     /// Changes are deferred on DuckDB alone, so only there are constraints looked for.
     pub fn of(applier: &mut Applier, is_duckdb: bool) -> Result<Outline> {
-        let mut constrained = BTreeSet::new();
+        let mut constrained: BTreeSet<_> = applier.views.inputs().collect();
         if is_duckdb {
             let sql = "SELECT table_name FROM duckdb_constraints() UNION SELECT table_name FROM duckdb_indexes()";
             let names = applier.engine.read(sql, &[Type::Text])?;
             constrained.extend(names[0].as_string::<i32>().iter().flatten().map(str::to_ascii_lowercase));
         }
         let (stored, rules) = (applier.stored().clone(), applier.settings.rules.clone());
-        Ok(Outline { stored, rules, constrained, open_lanes: Vec::new() })
+        Ok(Outline { stored, rules, constrained, open_lanes: Vec::new(), views: applier.views.clone() })
     }
 
     /// Takes in what a commit has changed.
@@ -51,6 +52,10 @@ impl Outline {
 
     pub fn table(&self, name: &str) -> Option<&TableState> {
         self.stored.tables.get(&name.to_ascii_lowercase())
+    }
+
+    pub fn has(&self, name: &str) -> bool {
+        self.table(name).is_some() || self.views.has(name)
     }
 
     /// The changes with exactly their tables' columns, if landing them cannot fail and needs no settings.

@@ -16,6 +16,7 @@ mod patch;
 mod pipe;
 mod seen;
 mod unchanged;
+mod views;
 mod writer;
 
 use std::collections::BTreeSet;
@@ -30,15 +31,17 @@ pub use inbox::{Batching, Inbox, Weight};
 pub use journal::Journal;
 pub use offsets::TopicState;
 pub use pipe::apply_stream;
+pub use views::{Form, OUTDATED_KEY, ViewState, views_in_order};
 pub use writer::Writer;
 
 use crate::change::{ChangeBatch, Changes, ColumnDef, REJECTS_TABLE, Source, TableInfo, rejects_batch};
-use crate::config::{Bindings, Rules};
+use crate::config::{Bindings, Declarations, Rules};
 use crate::engine::{Engine, Location};
 use crate::report::{self, count};
 use crate::value::Kind;
 use catalog::Catalog;
 use landing::Landing;
+use views::Views;
 
 #[derive(Clone, Default)]
 pub struct Settings {
@@ -89,6 +92,7 @@ impl Summary {
 pub struct Applier {
     engine: Box<dyn Engine>,
     catalog: Catalog,
+    views: Views,
     settings: Settings,
     bindings: Bindings,
     summary: Summary,
@@ -102,17 +106,24 @@ impl Applier {
         let mut applier = Applier {
             engine,
             catalog,
+            views: Views::default(),
             settings,
             bindings: Bindings::default(),
             summary: Summary::default(),
             file: None,
         };
-        applier.create_declared_tables()?;
+        applier.create_declared()?;
         Ok(applier)
     }
 
-    fn create_declared_tables(&mut self) -> Result<()> {
-        let declared = self.settings.rules.declared.tables.clone();
+    /// Takes the declarations that came with a stream, where this run has none of the same name.
+    pub fn declare(&mut self, carried: Declarations) -> Result<()> {
+        Arc::make_mut(&mut self.settings.rules).declared.add_missing(carried);
+        self.create_declared()
+    }
+
+    fn create_declared(&mut self) -> Result<()> {
+        let (declared, summary) = (self.settings.rules.declared.clone(), self.summary.clone());
         let empty_batch = |table: &Arc<crate::config::DeclaredTable>| {
             let column = |column: &crate::config::DeclaredColumn| {
                 let def = ColumnDef { name: column.name.clone(), kind: Kind::typed(column.ty.ty.clone()) };
@@ -124,11 +135,17 @@ impl Applier {
                 vec![ChangeBatch::of_rows(Arc::new(info), table.columns.iter().map(column).collect(), 0, 0)],
             )
         };
-        if declared.is_empty() {
+        let has_views = Views::prepare(&mut *self.engine, &self.catalog, &declared);
+        if declared.tables.is_empty() && !has_views {
             return Ok(());
         }
-        self.transaction(|applier, summary| applier.land(declared.iter().map(empty_batch).collect(), summary))?;
-        self.summary = Summary::default();
+        self.transaction(|applier, summary| {
+            if has_views {
+                applier.views = Views::open(&mut *applier.engine, &mut applier.catalog, &declared)?;
+            }
+            applier.land(declared.tables.iter().map(empty_batch).collect(), summary)
+        })?;
+        self.summary = summary;
         Ok(())
     }
 
@@ -170,8 +187,10 @@ impl Applier {
 
     fn transaction(&mut self, work: impl FnOnce(&mut Applier, &mut Summary) -> Result<()>) -> Result<Summary> {
         let mut summary = Summary { commits: 1, ..Summary::default() };
-        let bindings = self.bindings.clone();
-        let done = self.engine.begin().and_then(|()| work(self, &mut summary));
+        let (bindings, views) = (self.bindings.clone(), self.views.clone());
+        let done = self.engine.begin().and_then(|()| {
+            work(self, &mut summary).and_then(|()| self.views.settle(&mut *self.engine, &mut self.catalog))
+        });
         let done = done.and_then(|()| self.catalog.save(&mut *self.engine)).and_then(|()| {
             crate::failpoint("before-commit")?;
             self.check_file()?;
@@ -181,6 +200,7 @@ impl Applier {
             // A failed statement or commit may have ended the transaction already.
             let _ = self.engine.execute("ROLLBACK");
             self.catalog.discard();
+            self.views = views;
             self.bindings = bindings;
             return Err(error);
         }
@@ -228,8 +248,10 @@ impl Applier {
         while !tables.is_empty() {
             for (name, batches) in tables.drain(..) {
                 naming::open(&mut self.catalog, &mut *self.engine, &self.settings, &name)?;
-                let (engine, catalog, rules) = (&mut *self.engine, &mut self.catalog, &*self.settings.rules);
-                Landing::run(engine, catalog, rules, &name, batches, &mut rejects, summary)?;
+                let (catalog, rules) = (&mut self.catalog, &*self.settings.rules);
+                self.views.watch(&mut *self.engine, &name, |engine| {
+                    Landing::run(engine, catalog, rules, &name, batches, &mut rejects, summary)
+                })?;
             }
             tables.extend(
                 rejects_batch(&std::mem::take(&mut rejects)).map(|batch| (REJECTS_TABLE.to_owned(), vec![batch])),

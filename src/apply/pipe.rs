@@ -63,6 +63,7 @@ fn land(applier: &mut Applier, inbox: &Inbox<Result<Arrival>>, batching: Batchin
         for arrival in arrivals {
             match arrival {
                 Ok(Arrival::Changes(changes)) => pending.append(changes),
+                Ok(Arrival::Declared(declared)) => applier.declare(declared)?,
                 Ok(Arrival::Finished) => {
                     applier.commit_in_parts(std::mem::take(&mut pending), batching.events)?;
                     applier.start_input();

@@ -12,11 +12,14 @@ use arrow::error::ArrowError;
 
 use super::write::{BEFORE, INFERRED_KEY, OP, PLAIN_DETAILS, TABLE_KEY, UNCHANGED, VERSION, VERSION_KEY};
 use super::{ChangeBatch, Changes, ColumnDef, Detail, Inputs, Progress, RESERVED_PREFIX, TableInfo, op};
+use crate::config::Declarations;
 use crate::fault;
 use crate::value::{self, Kind};
 
 pub enum Arrival {
     Changes(Changes),
+    /// The producer was given a schema with views.
+    Declared(Declarations),
     /// A producer finished. Another may follow, as after `cat a.arrow b.arrow`.
     Finished,
 }
@@ -24,6 +27,8 @@ pub enum Arrival {
 pub struct StreamReader<R> {
     input: Watched<R>,
     plain_rows: u64,
+    /// What the last stream with a schema said of it.
+    declared: String,
 }
 
 /// Arrow's reader ends alike at a stream's end marker and at a bare end of input. This tells them apart.
@@ -61,7 +66,7 @@ fn damaged(cause: impl std::fmt::Display) -> anyhow::Error {
 
 impl<R: BufRead> StreamReader<R> {
     pub fn new(input: R) -> StreamReader<R> {
-        StreamReader { input: Watched { inner: input, ran_out: false }, plain_rows: 0 }
+        StreamReader { input: Watched { inner: input, ran_out: false }, plain_rows: 0, declared: String::new() }
     }
 
     /// Hands on all that arrives, until the input ends or `deliver` returns false. Returns whether there was any input.
@@ -79,6 +84,13 @@ impl<R: BufRead> StreamReader<R> {
             let table = table_of(&stream.schema())?;
             let plain = Arc::new(TableInfo { inputs: Inputs::one("stdin", Some("row")), ..TableInfo::default() });
             finished &= table.is_none();
+            if let Some(json) =
+                stream.schema().metadata().get(super::write::SCHEMA_KEY).filter(|json| **json != self.declared)
+            {
+                let (file, sql): (String, String) = serde_json::from_str(json).map_err(damaged)?;
+                self.declared.clone_from(json);
+                deliver(Arrival::Declared(Declarations::parse(&sql, &file)?));
+            }
             while let Some(rows) = guarded(|| stream.next().transpose())
                 .map_err(|error| if stream.get_ref().ran_out { cut_off() } else { error })?
             {

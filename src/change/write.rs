@@ -15,6 +15,7 @@ use crate::value::Type;
 pub(super) const VERSION: &str = "1";
 pub(super) const VERSION_KEY: &str = "cdc:version";
 pub(super) const TABLE_KEY: &str = "cdc:table";
+pub(super) const SCHEMA_KEY: &str = "cdc:schema";
 pub(super) const INFERRED_KEY: &str = "cdc:inferred";
 pub(super) const OP: &str = "_cdc_op";
 pub(super) const BEFORE: &str = "_cdc_before";
@@ -37,6 +38,8 @@ pub struct StreamWriter<W: Write> {
     /// Holds the output whenever no stream does.
     idle: Option<W>,
     open: Option<(arrow_ipc::writer::StreamWriter<W>, Layout, SchemaRef)>,
+    /// The name and the SQL of a file that declares views.
+    carried: Option<(String, String)>,
 }
 
 /// What one stream has room for.
@@ -87,7 +90,7 @@ impl Layout {
         PLAIN_DETAILS.into_iter().zip(self.optional_details).filter(|(d, present)| d.3 || *present).map(|(d, _)| d)
     }
 
-    fn schema(&self) -> Result<SchemaRef> {
+    fn schema(&self, carried: Option<&(String, String)>) -> Result<SchemaRef> {
         let mut fields: Vec<Field> = self.columns.iter().map(|def| def.kind.ty.field(&def.name)).collect();
         let before: Fields = fields.iter().filter(|field| self.has_before(field.name())).cloned().collect();
         for (field, _) in fields.iter_mut().zip(&self.columns).filter(|(_, def)| def.kind.inferred) {
@@ -98,7 +101,9 @@ impl Layout {
         fields.push(Type::List(Box::new(Type::Text)).field(UNCHANGED));
         fields.extend(self.plain_details().map(|(_, name, data_type, _)| Field::new(name, data_type, true)));
         let about = [(VERSION_KEY, VERSION.to_owned()), (TABLE_KEY, serde_json::to_string(&self.table)?)];
-        let about: HashMap<_, _> = about.into_iter().map(|(key, value)| (key.to_owned(), value)).collect();
+        let carried = carried.map(serde_json::to_string).transpose()?.map(|json| (SCHEMA_KEY, json));
+        let about: HashMap<_, _> =
+            about.into_iter().chain(carried).map(|(key, value)| (key.to_owned(), value)).collect();
         Ok(Arc::new(Schema::new_with_metadata(fields, about)))
     }
 
@@ -142,7 +147,12 @@ fn unchanged_names(batch: &ChangeBatch) -> ArrayRef {
 
 impl<W: Write> StreamWriter<W> {
     pub fn new(out: W) -> StreamWriter<W> {
-        StreamWriter { idle: Some(out), open: None }
+        StreamWriter { idle: Some(out), open: None, carried: None }
+    }
+
+    /// Has the stream tell `apply` of the declared views, and of the tables that are declared with them.
+    pub fn declaring(self, declared: &crate::config::Declarations) -> StreamWriter<W> {
+        StreamWriter { carried: declared.carried.clone(), ..self }
     }
 
     /// Writes the changes, table by table, and then the mark that lets `apply` commit them.
@@ -198,7 +208,7 @@ impl<W: Write> StreamWriter<W> {
     }
 
     fn start(&mut self, layout: Layout) -> Result<()> {
-        let schema = layout.schema()?;
+        let schema = layout.schema(self.carried.as_ref())?;
         match &mut self.open {
             Some((_, open, open_schema)) if *open_schema == schema => *open = layout,
             _ => self.open = Some((arrow_ipc::writer::StreamWriter::try_new(self.close()?, &schema)?, layout, schema)),

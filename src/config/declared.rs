@@ -5,7 +5,8 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use sqlparser::ast::{
-    AlterTableOperation, ColumnOption, CreateTable, Expr, Ident, IndexColumn, ObjectName, Statement, TableConstraint,
+    AlterTableOperation, ColumnOption, CreateTable, Expr, Ident, IndexColumn, ObjectName, ObjectType, Statement,
+    TableConstraint,
 };
 use sqlparser::dialect::GenericDialect;
 use sqlparser::parser::Parser;
@@ -18,6 +19,9 @@ use crate::fault;
 pub struct Declarations {
     pub tables: Vec<Arc<DeclaredTable>>,
     pub views: Vec<DeclaredView>,
+    pub dropped_views: Vec<String>,
+    /// The file's name and its SQL, if it has to do with views. A stream carries these to `apply`.
+    pub carried: Option<(String, String)>,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -34,7 +38,7 @@ pub struct DeclaredColumn {
     pub required: bool,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct DeclaredView {
     pub name: String,
     /// The names that the declaration gives the query's columns, if any.
@@ -42,6 +46,15 @@ pub struct DeclaredView {
     pub query: String,
     /// The file and line of the declaration.
     pub place: String,
+    /// Its tables are not declared with it, so one that is missing may be yet to come.
+    pub may_wait: bool,
+}
+
+impl DeclaredView {
+    /// How an error starts.
+    pub fn about(&self) -> String {
+        format!("{}: view {:?}", self.place, self.name)
+    }
 }
 
 impl DeclaredTable {
@@ -72,7 +85,19 @@ impl Declarations {
                     let (name, place) = (copy_name(&create.name), place(&create.name));
                     all.check_new(&name).with_context(|| place.clone())?;
                     let columns = create.columns.iter().map(|column| column.name.value.clone()).collect();
-                    all.views.push(DeclaredView { name, columns, query: create.query.to_string(), place });
+                    all.views.push(DeclaredView {
+                        name,
+                        columns,
+                        query: create.query.to_string(),
+                        place,
+                        may_wait: false,
+                    });
+                }
+                Statement::Drop { object_type: ObjectType::View | ObjectType::MaterializedView, names, .. } => {
+                    for name in names.iter().map(copy_name) {
+                        all.views.retain(|view| !view.name.eq_ignore_ascii_case(&name));
+                        all.dropped_views.push(name);
+                    }
                 }
                 // This is how pg_dump declares a key.
                 Statement::AlterTable(alter) => {
@@ -96,12 +121,24 @@ impl Declarations {
                 _ => {}
             }
         }
-        if all.tables.is_empty() && all.views.is_empty() {
+        all.views.iter_mut().for_each(|view| view.may_wait = all.tables.is_empty());
+        let has_views = !all.views.is_empty() || !all.dropped_views.is_empty();
+        all.carried = has_views.then(|| (file.to_owned(), sql.to_owned()));
+        if all.tables.is_empty() && !has_views {
             return Err(
                 fault!(Input, "{file} declares nothing"; "the file is to hold CREATE TABLE and CREATE VIEW statements"),
             );
         }
         Ok(all)
+    }
+
+    /// Adds those of the others whose names are not declared yet.
+    pub fn add_missing(&mut self, mut others: Declarations) {
+        others.tables.retain(|table| self.check_new(&table.name).is_ok());
+        others.views.retain(|view| self.check_new(&view.name).is_ok());
+        self.tables.extend(others.tables);
+        self.views.extend(others.views);
+        self.dropped_views.extend(others.dropped_views);
     }
 
     fn check_new(&self, name: &str) -> Result<()> {
@@ -118,7 +155,7 @@ fn idents(name: &ObjectName) -> Vec<&Ident> {
 }
 
 /// `archive.items` is named as events from that schema are.
-fn copy_name(name: &ObjectName) -> String {
+pub fn copy_name(name: &ObjectName) -> String {
     let mut parts = idents(name).into_iter().rev().map(|ident| ident.value.clone());
     let (table, schema) = (parts.next().unwrap_or_default(), parts.next().unwrap_or_default());
     Source { table, schema, ..Source::default() }.default_name()

@@ -14,7 +14,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 
-pub use declared::{Declarations, DeclaredColumn, DeclaredTable, DeclaredView};
+pub use declared::{Declarations, DeclaredColumn, DeclaredTable, DeclaredView, copy_name};
 pub use rules::{Bindings, KeyFlag, Rules, TableFlag};
 pub use secrets::Secrets;
 pub use sql_type::SqlType;

@@ -6,11 +6,12 @@ use anyhow::{Context, Result};
 
 pub use super::spicepod_dataset::{Connector, Dataset, Storage};
 use super::yaml::{Document, Node, Section};
-use super::{Secrets, Tuning, closest, spicepod_dataset};
+use super::{DeclaredView, Secrets, Tuning, closest, read_text, spicepod_dataset};
 use crate::{fault, report};
 
 pub struct Spicepod {
     pub datasets: Vec<Dataset>,
+    pub views: Vec<DeclaredView>,
     /// Each with its `:rw` or `:ro`, if it has one.
     pub api_keys: Vec<String>,
     /// The certificate's file and the key's.
@@ -48,7 +49,8 @@ impl Spicepod {
         root.ignore(&["name", "metadata", "secrets"]);
         root.choice("version", &[("v1", ()), ("v1beta1", ()), ("v2", ())])?;
         root.choice("kind", &[("Spicepod", ())])?;
-        root.refuse(&["views", "catalogs", "dependencies", "snapshots"])?;
+        root.refuse(&["catalogs", "dependencies", "snapshots"])?;
+        let views = root.list("views")?.into_iter().map(|node| view(node, folder)).collect::<Result<_>>()?;
         for node in UNRELATED.iter().filter_map(|key| root.take(key)) {
             report::notice(&format!("{}: {} has no effect in cdc", node.place(), node.key));
         }
@@ -72,7 +74,7 @@ impl Spicepod {
         let tuning = tuning(runtime.section("params")?, &secrets)?;
         runtime.ignore(&UNRELATED_RUNTIME);
         runtime.finish()?;
-        Ok(Spicepod { datasets, api_keys, tls, tuning })
+        Ok(Spicepod { datasets, views, api_keys, tls, tuning })
     }
 }
 
@@ -97,6 +99,20 @@ fn dataset(node: Node, folder: &Path, secrets: &Secrets) -> Result<Dataset> {
     section.finish()?;
     let document = Document::read(&folder.join(reference).join("dataset.yaml")).with_context(|| node.place())?;
     spicepod_dataset::read(document.root(secrets).section()?, folder)
+}
+
+fn view(node: Node, folder: &Path) -> Result<DeclaredView> {
+    let mut section = node.section()?;
+    let (name, place) = (section.require("name")?.text()?, node.place());
+    let query = match (section.text("sql")?, section.text("sql_ref")?) {
+        (Some(sql), None) => sql,
+        (None, Some(file)) => read_text(&folder.join(file)).with_context(|| place.clone())?,
+        _ => return Err(fault!(Input, "{place}: view {name:?} needs one query"; "give it either sql or sql_ref")),
+    };
+    // A view is always kept with its datasets, and always current.
+    section.ignore(&["description", "metadata", "columns", "dependsOn", "acceleration", "ready_state"]);
+    section.finish()?;
+    Ok(DeclaredView { name, columns: Vec::new(), query, place, may_wait: true })
 }
 
 fn api_keys(mut auth: Section) -> Result<Vec<String>> {

@@ -82,8 +82,16 @@ impl Lookalikes {
     }
 
     /// Takes what was scanned from `start` to the end of its object as a model.
-    pub fn learn(&mut self, after: u32, input: &[u8], Range { start, end }: Range<usize>, shape: &Arc<Shape>, tokens: &[Token]) {
-        let (text, is_flat) = (&input[start..end], |token: &Token| !matches!(token.sort, Sort::Object | Sort::Array | Sort::Remembered));
+    pub fn learn(
+        &mut self,
+        after: u32,
+        input: &[u8],
+        Range { start, end }: Range<usize>,
+        shape: &Arc<Shape>,
+        tokens: &[Token],
+    ) {
+        let (text, is_flat) =
+            (&input[start..end], |token: &Token| !matches!(token.sort, Sort::Object | Sort::Array | Sort::Remembered));
         self.misses = self.misses.wrapping_add(1);
         if self.misses > PATIENCE {
             self.models.clear();
@@ -113,7 +121,8 @@ impl Lookalikes {
         }
         self.models.push(Model {
             blocks: ranges.as_chunks().0.iter().map(block).collect(),
-            after, length: text.len(),
+            after,
+            length: text.len(),
             shape: shape.clone(),
             tokens,
         });

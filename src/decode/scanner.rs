@@ -112,8 +112,11 @@ impl Scanner {
         let mut rest = (root == SOURCE).then_some((here, at, 0));
         let mut rest_starts_here = rest.is_some();
         loop {
-            if std::mem::take(&mut rest_starts_here) && let Some(model) = self.lookalikes[usize::from(root == SOURCE)].find(here, &input[at..]) {
-                let shifted = |token: &Token| Token { start: token.start + at as u32, end: token.end + at as u32, ..*token };
+            if std::mem::take(&mut rest_starts_here)
+                && let Some(model) = self.lookalikes[usize::from(root == SOURCE)].find(here, &input[at..])
+            {
+                let shifted =
+                    |token: &Token| Token { start: token.start + at as u32, end: token.end + at as u32, ..*token };
                 tokens.extend(model.tokens.iter().map(shifted));
                 tape.close(link, &model.shape, tokens);
                 at += model.length;
@@ -134,7 +137,13 @@ impl Scanner {
             if let Some(shape) = &step.shape {
                 tape.may_span_lines |= step.spans_lines;
                 if let Some((after, from, member)) = rest {
-                    self.lookalikes[usize::from(root == SOURCE)].learn(after, input, from..at, shape, &tokens[member..]);
+                    self.lookalikes[usize::from(root == SOURCE)].learn(
+                        after,
+                        input,
+                        from..at,
+                        shape,
+                        &tokens[member..],
+                    );
                 }
                 tape.close(link, shape, tokens);
                 break;

@@ -88,6 +88,10 @@ impl DuckDb {
 }
 
 impl Engine for DuckDb {
+    fn kind(&self) -> super::EngineKind {
+        super::EngineKind::Duckdb
+    }
+
     fn execute(&mut self, sql: &str) -> Result<()> {
         Ok(self.db.execute_batch(sql)?)
     }

@@ -6,6 +6,7 @@ mod duckdb_rows;
 mod location;
 mod lock;
 mod sqlite;
+mod sqlite_decimals;
 mod sqlite_reader;
 mod sqlite_values;
 
@@ -19,6 +20,7 @@ use arrow::datatypes::{Field, Int64Type};
 
 pub use location::{Access, EngineKind, Location};
 pub use lock::WriterLock;
+pub use sqlite_decimals::sqlite_decimal_type;
 
 use crate::change::ColumnDef;
 use crate::value::{self, Type, Value};
@@ -52,6 +54,8 @@ pub struct Existing {
 
 /// A database that is open for writing. SQL that both engines take goes through `execute` and `read`.
 pub trait Engine: Send {
+    fn kind(&self) -> EngineKind;
+
     fn execute(&mut self, sql: &str) -> Result<()>;
 
     /// The result of a query, as columns of these types.
@@ -215,6 +219,17 @@ impl dyn Engine + '_ {
         }
         self.execute("DROP TABLE _cdc_old")?;
         dependents.iter().try_for_each(|sql| self.execute(sql))
+    }
+}
+
+/// Whether an engine's error is about a statement or the values that it met, and not about the disk or the memory.
+pub fn is_about_sql(error: &anyhow::Error) -> bool {
+    use rusqlite::ErrorCode::{TooBig, Unknown};
+    const DUCKDB_SURROUNDINGS: [&str; 6] = ["IO", "Out of Memory", "FATAL", "INTERNAL", "INTERRUPT", "Transaction"];
+    match (error.downcast_ref::<rusqlite::Error>(), error.downcast_ref::<::duckdb::Error>()) {
+        (Some(error), _) => matches!(error.sqlite_error_code(), None | Some(Unknown | TooBig)),
+        (_, Some(error)) => !DUCKDB_SURROUNDINGS.iter().any(|kind| error.to_string().starts_with(kind)),
+        _ => false,
     }
 }
 

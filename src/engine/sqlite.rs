@@ -94,6 +94,7 @@ impl<'a> Gatherer<'a> {
 impl Sqlite {
     pub fn open(location: &Location) -> Result<Sqlite> {
         let db = connect(location, OpenFlags::SQLITE_OPEN_READ_WRITE | OpenFlags::SQLITE_OPEN_CREATE)?;
+        super::sqlite_decimals::register(&db)?;
         let mut engine = Sqlite { db, location: location.clone(), indexed: HashSet::new() };
         // Foreign keys are the source's business: a batch's changes are not applied in their order.
         engine.execute(
@@ -146,6 +147,10 @@ impl Sqlite {
 }
 
 impl Engine for Sqlite {
+    fn kind(&self) -> super::EngineKind {
+        super::EngineKind::Sqlite
+    }
+
     fn execute(&mut self, sql: &str) -> Result<()> {
         // This may be a rollback, or may drop a table.
         self.indexed.clear();

@@ -5,6 +5,7 @@ mod socket;
 mod status;
 mod table_sink;
 mod text_sink;
+mod write;
 
 use std::io::Write;
 use std::time::{Duration, Instant};
@@ -13,6 +14,7 @@ use anyhow::Result;
 
 pub use socket::QueryServer;
 pub use status::status;
+pub use write::write;
 
 use crate::apply::Journal;
 use crate::engine::{Access, EngineKind, Location, Query, Reader, Sink, WriterLock};

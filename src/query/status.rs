@@ -3,7 +3,7 @@
 use anyhow::Result;
 use arrow::datatypes::Field;
 
-use crate::apply::{META_TABLE, Stored, TableState};
+use crate::apply::{Form, META_TABLE, Stored, TableState};
 use crate::change::REJECTS_TABLE;
 use crate::engine::{Query, Reader, Rows, Sink};
 use crate::quote;
@@ -28,6 +28,9 @@ const KAFKA_COLUMNS: [(&str, Type); 4] = [
     ("bytes_consumed_total", Type::Int64),
 ];
 
+/// These are shown where there are views.
+const VIEW_COLUMNS: [(&str, Type); 2] = [("kind", Type::Text), ("reason", Type::Text)];
+
 #[derive(Default)]
 struct Collected(Vec<Vec<Value<'static>>>);
 
@@ -44,7 +47,7 @@ impl Sink for Collected {
     }
 }
 
-fn select(reader: &mut dyn Reader, sql: &str) -> Result<Vec<Vec<Value<'static>>>> {
+pub(super) fn select(reader: &mut dyn Reader, sql: &str) -> Result<Vec<Vec<Value<'static>>>> {
     let mut rows = Collected::default();
     reader.query(&Query { sql, ..Query::default() }, &mut rows).map(|()| rows.0)
 }
@@ -58,7 +61,8 @@ pub fn status(reader: &mut dyn Reader, sink: &mut dyn Sink) -> Result<()> {
     let mut rejects =
         select_from(REJECTS_TABLE, format!("SELECT table_name, count(*) FROM {REJECTS_TABLE} GROUP BY 1 ORDER BY 1"))?;
 
-    let columns: Vec<_> = COLUMNS.iter().chain(KAFKA_COLUMNS.iter().filter(|_| !stored.topics.is_empty())).collect();
+    let mut columns: Vec<_> =
+        COLUMNS.iter().chain(KAFKA_COLUMNS.iter().filter(|_| !stored.topics.is_empty())).collect();
     let mut rows = Vec::new();
     for state in stored.tables.values().filter(|state| exists(&state.name) && state.name != REJECTS_TABLE) {
         let count =
@@ -73,6 +77,26 @@ pub fn status(reader: &mut dyn Reader, sink: &mut dyn Sink) -> Result<()> {
         rejects.into_iter().map(|row| [vec![row[0].clone()], vec![Value::Null; 5], vec![row[1].clone()]].concat()),
     );
     rows.iter_mut().for_each(|row| row.resize(columns.len(), Value::Null));
+    let views = stored.views()?;
+    if !views.is_empty() {
+        rows.iter_mut().for_each(|row| row.extend([Value::text("table"), Value::Null]));
+        for view in views {
+            let name = view.declared.name;
+            let (kind, reason, count) = match view.form {
+                Form::Ordinary { reason } => ("ordinary view", Value::text(reason), None),
+                Form::Waiting { reason } => ("waiting view", Value::text(reason), None),
+                _ => (
+                    "incremental view",
+                    Value::Null,
+                    select_from(&name, format!("SELECT count(*) FROM {}", quote(&name)))?.pop(),
+                ),
+            };
+            let mut row = [vec![Value::text(name), Value::Null], count.unwrap_or_default()].concat();
+            row.resize(columns.len(), Value::Null);
+            rows.push([row, vec![Value::text(kind), reason]].concat());
+        }
+        columns.extend(&VIEW_COLUMNS);
+    }
     sink.columns(&columns.iter().map(|(name, ty)| ty.field(name)).collect::<Vec<_>>())?;
     sink.rows(Rows::Values(rows))
 }

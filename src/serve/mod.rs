@@ -12,6 +12,7 @@ pub mod prometheus;
 mod route;
 mod sql;
 mod store;
+mod views;
 mod watch;
 mod writing;
 

@@ -110,6 +110,7 @@ impl Plan {
             };
             datasets.push(DatasetPlan { name: dataset.name, from: dataset.from, database, feed });
         }
+        super::views::place(pod.views, &datasets, &mut databases)?;
         routed.rules = Arc::new(posted.rules);
         Ok(Plan { databases, datasets, routed, takes_any_table: false })
     }

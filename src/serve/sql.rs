@@ -202,7 +202,6 @@ impl Server {
     }
 
     fn store_has(&self, store: &Arc<Store>, name: &str) -> bool {
-        self.known_dataset(name)
-            .map_or_else(|| store.outline().table(name).is_some(), |dataset| Arc::ptr_eq(&dataset.store, store))
+        self.known_dataset(name).map_or_else(|| store.outline().has(name), |dataset| Arc::ptr_eq(&dataset.store, store))
     }
 }

@@ -7,3 +7,5 @@ mod serve_config;
 mod serve_journal;
 mod serve_support;
 mod support;
+mod views;
+mod views_random;

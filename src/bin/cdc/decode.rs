@@ -44,7 +44,7 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<()> {
-    let mut stream = StreamWriter::new(arrow_stdout()?);
+    let stream = StreamWriter::new(arrow_stdout()?);
     if args.files.is_empty() && std::io::stdin().is_terminal() {
         return Err(fault!(Usage, "there is nothing to decode"; "name a file, or pipe the events in"));
     }
@@ -54,6 +54,7 @@ pub fn run(args: Args) -> Result<()> {
         .map(|path| if path.as_os_str() == "-" { "stdin".to_owned() } else { path.display().to_string() })
         .collect();
     let settings = args.events.settings(Arc::new(args.tables.rules()?))?;
+    let mut stream = stream.declaring(&settings.rules.declared);
     let inputs = Arc::new(Inputs { names, unit: (settings.format == Format::Avro).then(|| "event".to_owned()) });
     let (batch_size, batch_time) =
         (args.batches.batch_size.map(usize::from), args.batches.batch_time.unwrap_or(Duration::from_millis(100)));

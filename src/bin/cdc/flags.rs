@@ -52,7 +52,8 @@ pub struct TableFlags {
     #[arg(long, value_name = "[FROM=]NAME")]
     table: Vec<TableFlag>,
 
-    /// CREATE TABLE statements with the types of some or all columns, and keys
+    /// CREATE TABLE statements with the types of some or all columns, and keys; CREATE VIEW statements for views to
+    /// keep current
     #[arg(long, value_name = "FILE.sql")]
     schema: Option<PathBuf>,
 

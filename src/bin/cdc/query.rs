@@ -5,7 +5,7 @@ use anyhow::Result;
 use cdc::config::read_text;
 use cdc::engine::{Access, Query, Reader};
 use cdc::fault;
-use cdc::query::Database;
+use cdc::query::{Database, write};
 
 use crate::flags::{DbFlags, OutputFlags};
 
@@ -28,7 +28,7 @@ pub struct Args {
     #[arg(short, long, conflicts_with = "sql")]
     file: Option<PathBuf>,
 
-    /// Let the SQL change the database, which no other cdc may be writing
+    /// Let the SQL change the database, which no other cdc may be writing. Views are then filled anew
     #[arg(long)]
     write: bool,
 
@@ -50,7 +50,10 @@ pub fn run(args: Args) -> Result<()> {
         return Err(fault!(Usage, "there is no SQL to run"; "give it as an argument, with -f FILE, or on stdin"));
     }
     let mut output = args.output.output()?;
-    let mut database = Database::open(args.db.location()?, if args.write { Access::Write } else { Access::Read })?;
-    database.query(&Query { sql: &sql, ..Query::default() }, &mut *output)?;
+    let (location, query) = (args.db.location()?, Query { sql: &sql, ..Query::default() });
+    match args.write {
+        true => write(location, &query, &mut *output)?,
+        false => Database::open(location, Access::Read)?.query(&query, &mut *output)?,
+    }
     output.finish()
 }

@@ -11,7 +11,8 @@ Examples:
 
 /// Show each table's key, rows, last change, lag, position and rejects
 ///
-/// The lag is how long after the source made the last change it was applied here.
+/// The lag is how long after the source made the last change it was applied here. Where there are views, `kind`
+/// says which are kept incrementally, and `reason` why the others are not.
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Args {
