@@ -5,7 +5,7 @@ import importlib
 
 from .timing import Options
 
-SUITES = ["replay", "scaling", "export", "serve", "views"]
+SUITES = ["replay", "scaling", "export", "serve", "views", "kafka"]
 
 
 def main() -> None:

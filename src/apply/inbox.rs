@@ -89,6 +89,19 @@ impl<T> Inbox<T> {
         true
     }
 
+    /// Ends the wait for more, if this many events are there already and no other number is set.
+    pub fn hurry(&self, events: usize) {
+        let mut waiting = lock(&self.waiting);
+        if waiting.weight.events >= self.batching.events.unwrap_or(events) {
+            waiting.first_at = waiting.last_at.checked_sub(self.batching.time).unwrap_or(waiting.first_at);
+            self.changed.notify_all();
+        }
+    }
+
+    pub fn is_closed(&self) -> bool {
+        lock(&self.waiting).closed
+    }
+
     /// Takes no more. What is waiting can still be taken out.
     pub fn close(&self) {
         lock(&self.waiting).closed = true;

@@ -112,6 +112,7 @@ impl Applier {
             summary: Summary::default(),
             file: None,
         };
+        applier.forget_dropped_topics()?;
         applier.create_declared()?;
         Ok(applier)
     }
@@ -171,7 +172,7 @@ impl Applier {
     pub fn commit(&mut self, changes: Changes) -> Result<Summary> {
         self.transaction(|applier, summary| {
             let Changes { batches, progress, announced } = changes;
-            let batches = offsets::skip_stored(&applier.catalog, batches, &progress, summary)?;
+            let batches = offsets::skip_stored(&applier.catalog, &applier.settings.rules, batches, &progress, summary)?;
             let own = batches.iter().filter(|batch| batch.table.name != REJECTS_TABLE);
             let mut last_runs: Vec<u64> = own.filter_map(|batch| batch.runs().last()).copied().collect();
             last_runs.sort_unstable_by(|a, b| b.cmp(a));

@@ -93,6 +93,8 @@ impl Changes {
 pub struct Progress {
     pub topic: String,
     pub topic_id: Option<String>,
+    /// The consumer group that is told of it.
+    pub group: Option<String>,
     pub partition: i32,
     /// The offset at which this reading began.
     pub start: i64,

@@ -232,6 +232,7 @@ pub(super) fn progress_of(batch: &ChangeBatch) -> Vec<Progress> {
         Progress {
             topic: topic.clone(),
             topic_id: feed.topic_id.clone(),
+            group: None,
             partition,
             start,
             next,

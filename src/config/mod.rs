@@ -1,10 +1,14 @@
 //! Flags and config files, resolved to one set of settings.
 
 mod declared;
+#[cfg(feature = "kafka")]
+pub mod feldera;
 mod rules;
 mod secrets;
 pub mod spicepod;
 mod spicepod_dataset;
+#[cfg(feature = "kafka")]
+pub mod spicepod_kafka;
 mod sql_type;
 mod tuning;
 pub mod yaml;

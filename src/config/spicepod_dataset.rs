@@ -28,6 +28,9 @@ pub struct Dataset {
 pub enum Connector {
     /// `cdc:TABLE`: events are posted.
     Push { table: String, registry: Option<String>, avro_schema: Option<Arc<AvroSchema>> },
+    /// `debezium:TOPIC` or `kafka:TOPIC`
+    #[cfg(feature = "kafka")]
+    Kafka(Box<super::spicepod_kafka::KafkaInput>),
 }
 
 #[derive(Clone, PartialEq)]
@@ -101,7 +104,7 @@ pub fn read(mut section: Section, folder: &Path) -> Result<Dataset> {
     let name = section.require("name")?.text()?;
     let name = unquoted(&name).map_or_else(|| name.to_lowercase(), str::to_owned);
     let (mut params, mut acceleration) = (section.section("params")?, section.section("acceleration")?);
-    let connector = connector(from, &mut params, &mut acceleration)?;
+    let connector = connector(from, &mut params, &mut acceleration, folder)?;
     params.finish()?;
 
     let columns = columns(section.list("columns")?)?;
@@ -136,7 +139,8 @@ pub fn read(mut section: Section, folder: &Path) -> Result<Dataset> {
     Ok(Dataset { name, from: from.text()?, place, connector, table, on_schema_change, storage })
 }
 
-fn connector(from: Node, params: &mut Section, acceleration: &mut Section) -> Result<Connector> {
+#[cfg_attr(not(feature = "kafka"), expect(unused_variables))]
+fn connector(from: Node, params: &mut Section, acceleration: &mut Section, folder: &Path) -> Result<Connector> {
     let text = from.text()?;
     let (kind, path) = text.split_once([':', '/']).unwrap_or((&text, ""));
     let path = path.trim_start_matches('/').to_owned();
@@ -147,7 +151,12 @@ fn connector(from: Node, params: &mut Section, acceleration: &mut Section) -> Re
             let avro_schema = params.take("cdc_avro_schema").map(schema).transpose()?;
             Ok(Connector::Push { table: path, registry: params.text("cdc_schema_registry_url")?, avro_schema })
         }
-        _ => Err(fault!(Input, "{}: the connector {kind:?} is not supported", from.place(); "use from: cdc:TABLE")),
+        #[cfg(feature = "kafka")]
+        "debezium" | "kafka" => super::spicepod_kafka::read(kind == "debezium", &path, params, acceleration, folder)
+            .map(|input| Connector::Kafka(Box::new(input))),
+        _ => Err(
+            fault!(Input, "{}: the connector {kind:?} is not supported", from.place(); "use from: cdc:TABLE, debezium:TOPIC or kafka:TOPIC"),
+        ),
     }
 }
 

@@ -86,7 +86,10 @@ pub struct Document {
 
 impl Document {
     pub fn read(path: &Path) -> Result<Document> {
-        let (file, text) = (path.display().to_string(), super::read_text(path)?);
+        Document::parse(path.display().to_string(), super::read_text(path)?)
+    }
+
+    pub fn parse(file: String, text: String) -> Result<Document> {
         let mut options = serde_saphyr::Options::default();
         // A snippet of the file might show a secret.
         (options.with_snippet, options.strict_booleans) = (false, true);

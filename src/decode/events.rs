@@ -228,8 +228,8 @@ impl Events {
         let time = event.about.0.and_then(|(record, index)| record.integer(index.of(Name::TsMs)));
         self.add(index, &row, time, &snapshot, stamp);
         if let Some(key) = key.filter(|_| event.op == op::DELETE) {
-            self.previous = Previous::Delete(hash_of(&key.record));
-            self.deletes.push((hash_of(&key.record), self.tables[index].info.clone()));
+            self.previous = Previous::Delete(hash_of(&key.record, stamp));
+            self.deletes.push((hash_of(&key.record, stamp), self.tables[index].info.clone()));
         }
         Ok(())
     }
@@ -334,7 +334,7 @@ impl Events {
 
     /// A key with a null value. After its own delete it says nothing new; otherwise it is the delete.
     fn tombstone(&mut self, key: Part, previous: Previous, stamp: &Stamp, turn: &mut dyn Turn) -> Result<()> {
-        let hash = hash_of(&key.record);
+        let hash = hash_of(&key.record, stamp);
         if previous == Previous::Delete(hash) {
             self.deletes.pop();
             return Ok(());
@@ -464,8 +464,10 @@ impl Events {
     }
 }
 
-fn hash_of(key: &Record) -> u64 {
-    key.tokens.iter().fold(0, |hash, token| xxhash_rust::xxh3::xxh3_64_with_seed(token.bytes(key.bytes), hash))
+/// Equal keys in two topics are of different rows.
+fn hash_of(key: &Record, stamp: &Stamp) -> u64 {
+    let seed = stamp.topic.map_or(0, |topic| xxhash_rust::xxh3::xxh3_64(topic.as_bytes()));
+    key.tokens.iter().fold(seed, |hash, token| xxhash_rust::xxh3::xxh3_64_with_seed(token.bytes(key.bytes), hash))
 }
 
 #[inline]

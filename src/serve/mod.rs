@@ -7,6 +7,8 @@ mod auth;
 mod dataset;
 pub mod http;
 mod ingest;
+#[cfg(feature = "kafka")]
+pub mod kafka;
 mod plan;
 pub mod prometheus;
 mod route;

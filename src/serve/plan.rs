@@ -107,6 +107,16 @@ impl Plan {
                     routed.registry = routed.registry.or(settings.registry.clone());
                     Feed::Posted(settings)
                 }
+                #[cfg(feature = "kafka")]
+                Connector::Kafka(input) => {
+                    super::kafka::check_unread(&dataset, &input.options.topics, database, &datasets)?;
+                    Feed::Source(Arc::new(super::kafka::KafkaSource::new(
+                        input,
+                        settings,
+                        &dataset.name,
+                        &dataset.place,
+                    )?))
+                }
             };
             datasets.push(DatasetPlan { name: dataset.name, from: dataset.from, database, feed });
         }

@@ -191,8 +191,11 @@ impl Store {
         }
         state.next_sequence = renumber(&mut submission, state.next_sequence);
         let (weight, ticket) = (Weight::of(&submission.changes), Ticket::default());
-        let is_direct =
-            self.location.kind != EngineKind::Duckdb || weight.bytes > DIRECT_BYTES || submission.is_new_sender;
+        // The journal keeps no offsets.
+        let is_direct = self.location.kind != EngineKind::Duckdb
+            || !submission.changes.progress.is_empty()
+            || weight.bytes > DIRECT_BYTES
+            || submission.is_new_sender;
         state.queued_bytes += weight.bytes;
         state.queue.push_back(Job { submission, weight, ticket: ticket.clone(), is_direct });
         Ok(ticket)

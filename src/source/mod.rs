@@ -2,6 +2,8 @@
 
 mod files;
 mod input;
+#[cfg(feature = "kafka")]
+pub mod kafka;
 mod registry;
 
 pub use files::{FileOptions, decode_files};

@@ -1,5 +1,11 @@
 //! Tests of the real binary, all in one program so that it is linked once.
 
+#[cfg(feature = "kafka")]
+mod kafka;
+#[cfg(feature = "kafka")]
+mod kafka_serve;
+#[cfg(feature = "kafka")]
+mod kafka_support;
 mod rules;
 mod serve;
 mod serve_access;

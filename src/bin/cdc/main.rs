@@ -4,6 +4,8 @@ mod apply;
 mod completions;
 mod decode;
 mod flags;
+#[cfg(feature = "kafka")]
+mod kafka_consume;
 #[cfg(test)]
 mod man;
 mod query;
@@ -35,6 +37,8 @@ enum Command {
     Query(query::Args),
     Status(status::Args),
     Serve(Box<serve::Args>),
+    #[cfg(feature = "kafka")]
+    KafkaConsume(Box<kafka_consume::Args>),
     Completions(completions::Args),
 }
 
@@ -46,6 +50,8 @@ fn main() -> ExitCode {
         Command::Query(args) => query::run(args),
         Command::Status(args) => status::run(args),
         Command::Serve(args) => serve::run(*args),
+        #[cfg(feature = "kafka")]
+        Command::KafkaConsume(args) => kafka_consume::run(*args),
         Command::Completions(args) => completions::run(args),
     };
     match ran {

@@ -1,11 +1,11 @@
 use std::net::{SocketAddr, ToSocketAddrs};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
 use cdc::config::spicepod::Spicepod;
-use cdc::config::{self, Tuning};
+use cdc::config::{self, Declarations, Tuning};
 use cdc::serve::{Auth, AuthOptions, Options, Plan, Tls};
 
 use crate::flags::{self, BatchFlags, DbFlags, EventFlags, TableFlags};
@@ -24,8 +24,9 @@ Examples:
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Args {
-    /// A Spicepod that lists the datasets. Those in files that it does not name go to --db, if that is given
-    #[arg(long, value_name = "FILE.yaml", conflicts_with_all = ["key", "table", "schema"])]
+    /// A Spicepod that lists the datasets, or Feldera's inputs as YAML or SQL. Datasets in files that it does not name
+    /// go to --db, if that is given
+    #[arg(long, value_name = "FILE.yaml", conflicts_with_all = ["key", "table"])]
     config: Option<PathBuf>,
 
     /// Check the flags and the config, and exit
@@ -92,14 +93,28 @@ struct ServerFlags {
     query_timeout: Duration,
 }
 
-fn address(text: &str) -> Result<SocketAddr, String> {
+pub fn address(text: &str) -> Result<SocketAddr, String> {
     let found = text.to_socket_addrs().ok().and_then(|all| all.min_by_key(SocketAddr::is_ipv6));
     found.ok_or("expected HOST:PORT, such as 127.0.0.1:8090".to_owned())
 }
 
+fn read_config(path: &Path, declared: &mut Declarations) -> Result<Spicepod> {
+    #[cfg(feature = "kafka")]
+    if let Some(pod) = config::feldera::read(path, declared)? {
+        return Ok(pod);
+    }
+    if !(declared.tables.is_empty() && declared.views.is_empty()) {
+        return Err(
+            cdc::fault!(Usage, "--schema cannot be used with a Spicepod"; "declare the columns in the Spicepod"),
+        );
+    }
+    Spicepod::read(path)
+}
+
 pub fn run(args: Args) -> Result<()> {
     let (server, batches) = (args.server, args.batches);
-    let pod = args.config.as_deref().map(Spicepod::read).transpose()?;
+    let mut rules = args.tables.rules()?;
+    let pod = args.config.as_deref().map(|path| read_config(path, &mut rules.declared)).transpose()?;
     let mut tuning = pod.as_ref().map_or_else(|| Tuning::resolve(|_| None), |pod| pod.tuning);
     tuning.events = batches.batch_size.map_or(tuning.events, usize::from);
     tuning.linger = batches.batch_time.unwrap_or(tuning.linger);
@@ -122,7 +137,7 @@ pub fn run(args: Args) -> Result<()> {
         query_timeout: server.query_timeout,
     };
 
-    let settings = args.events.settings(Arc::new(args.tables.rules()?))?;
+    let settings = args.events.settings(Arc::new(rules))?;
     let plan = match pod {
         Some(pod) => Plan::of_spicepod(pod, settings, args.db.is_given().then(|| args.db.location()).transpose()?)?,
         None => Plan::of_flags(settings, args.db.location()?),
