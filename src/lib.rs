@@ -10,6 +10,7 @@ pub mod decode;
 pub mod engine;
 mod json;
 pub mod limits;
+mod parallel;
 mod progress;
 pub mod query;
 pub mod report;

@@ -1,24 +1,20 @@
 //! Tables with a key: of all the changes to a key in a transaction, only the last is written.
 
-use std::hash::Hash;
-
 use anyhow::Result;
 use arrow::array::{Array, ArrayRef, AsArray, BooleanArray, UInt8Array, make_comparator};
 use arrow::buffer::BooleanBuffer;
 use arrow::compute::{FilterBuilder, SortOptions, interleave, kernels::zip::zip};
 use arrow::datatypes::{Int32Type, Int64Type};
-use arrow::row::{RowConverter, SortField};
 use hashbrown::HashMap;
 
+use super::fingerprint::link;
 use super::landing::Landing;
 use super::unchanged;
 use super::{fingerprint, patch};
 use crate::change::{ChangeBatch, Column, Detail, op};
 use crate::engine::{Columns, Table};
+use crate::parallel;
 use crate::value::Type;
-
-/// No earlier event.
-pub const NONE: u32 = u32::MAX;
 
 /// A table's events in one transaction, numbered from 0 across its batches.
 pub struct Events {
@@ -30,12 +26,12 @@ pub struct Events {
 }
 
 impl Events {
-    fn new(table: &Table, batches: Vec<ChangeBatch>) -> Result<Events> {
+    fn new(table: &Table, batches: Vec<ChangeBatch>) -> Events {
         let ops: Vec<u8> = batches.iter().map(ChangeBatch::ops).collect::<Vec<_>>().concat();
         let starts =
             batches.iter().scan(0, |next, batch| Some(std::mem::replace(next, *next + batch.len() as u32))).collect();
-        let previous = link_keys(table, &batches, ops.len())?;
-        Ok(Events { batches, starts, ops, previous })
+        let previous = link_keys(table, &batches, ops.len());
+        Events { batches, starts, ops, previous }
     }
 
     /// The event's batch and row.
@@ -90,28 +86,9 @@ impl Events {
     }
 }
 
-fn link<K: Hash + Eq>(keys: impl Iterator<Item = K>, count: usize) -> Vec<u32> {
-    let mut latest = HashMap::with_capacity(count / 2);
-    keys.zip(0..).map(|(key, event)| latest.insert(key, event).unwrap_or(NONE)).collect()
-}
-
-/// Serial keys lie close together, and then each can have a place of its own, with no hashing.
-fn link_integers(keys: impl Iterator<Item = i64> + Clone, count: usize) -> Vec<u32> {
-    let (least, most) = keys.clone().fold((i64::MAX, i64::MIN), |(least, most), key| (least.min(key), most.max(key)));
-    if most.abs_diff(least) > 4 * count as u64 {
-        return link(keys, count);
-    }
-    let (mut latest, mut previous) = (vec![NONE; most.abs_diff(least) as usize + 1], Vec::with_capacity(count));
-    keys.for_each(|key| previous.push(std::mem::replace(&mut latest[(key - least) as usize], previous.len() as u32)));
-    previous
-}
-
-fn link_keys(table: &Table, batches: &[ChangeBatch], count: usize) -> Result<Vec<u32>> {
+fn link_keys(table: &Table, batches: &[ChangeBatch], count: usize) -> Vec<u32> {
     let first = || batches.iter().map(|batch| &batch.columns[table.by[0]].values);
-    let keys =
-        |batch: &ChangeBatch| table.by.iter().map(|column| batch.columns[*column].values.clone()).collect::<Vec<_>>();
-    let types: Vec<_> = table.key_columns().map(|column| &column.kind.ty).collect();
-    Ok(match types[..] {
+    match table.key_columns().map(|column| &column.kind.ty).collect::<Vec<_>>()[..] {
         [Type::Int64] => {
             link_integers(first().flat_map(|all| all.as_primitive::<Int64Type>().values().iter().copied()), count)
         }
@@ -119,19 +96,30 @@ fn link_keys(table: &Table, batches: &[ChangeBatch], count: usize) -> Result<Vec
             first().flat_map(|all| all.as_primitive::<Int32Type>().values().iter().map(|key| i64::from(*key))),
             count,
         ),
-        [Type::Text] => link(first().flat_map(|all| all.as_string::<i32>().iter()), count),
-        // Arrow's row format tells 0.0 from -0.0, which the engines do not.
-        _ if types.iter().any(|ty| ty.is_nested() || matches!(ty, Type::Float32 | Type::Float64)) => link(
-            batches.iter().flat_map(|batch| fingerprint::of_rows(table.key_columns().zip(&keys(batch)), batch.len())),
-            count,
-        ),
         _ => {
-            let converter = RowConverter::new(types.iter().map(|ty| SortField::new(ty.data_type())).collect())?;
-            let rows: Vec<_> =
-                batches.iter().map(|batch| converter.convert_columns(&keys(batch))).collect::<Result<_, _>>()?;
-            link(rows.iter().flat_map(|rows| rows.iter().map(|row| row.data())), count)
+            let of_batch = |batch: &ChangeBatch| {
+                fingerprint::of_rows(
+                    table.by.iter().map(|at| (&table.columns[*at], &batch.columns[*at].values)),
+                    batch.len(),
+                )
+            };
+            link(&parallel::map(batches, count, of_batch).concat())
         }
-    })
+    }
+}
+
+/// Serial keys lie close together, and then each can have a place of its own, with no hashing.
+fn link_integers(keys: impl Iterator<Item = i64> + Clone, count: usize) -> Vec<u32> {
+    let (least, most) = keys.clone().fold((i64::MAX, i64::MIN), |(least, most), key| (least.min(key), most.max(key)));
+    if most.abs_diff(least) > 16 * count as u64 {
+        return link(&keys.map(|key| xxhash_rust::xxh3::xxh3_128(&key.to_le_bytes())).collect::<Vec<_>>());
+    }
+    // Numbers are counted from 1 here, so that the parts that no key touches are never mapped.
+    let (mut latest, mut previous) = (vec![0_u32; most.abs_diff(least) as usize + 1], Vec::with_capacity(count));
+    keys.for_each(|key| {
+        previous.push(std::mem::replace(&mut latest[(key - least) as usize], previous.len() as u32 + 1).wrapping_sub(1))
+    });
+    previous
 }
 
 /// Turns each update that changes the key into a delete and a create, which is how Debezium sends its own key's changes.
@@ -183,7 +171,7 @@ pub fn land(landing: &mut Landing, table: &Table, mut batches: Vec<ChangeBatch>)
         return Ok(());
     }
     let batches = batches.into_iter().map(|batch| split_key_changes(table, batch)).collect::<Result<_>>()?;
-    let mut events = Events::new(table, batches)?;
+    let mut events = Events::new(table, batches);
     patch::resolve(landing, table, &mut events)?;
     let origins = unchanged::resolve(landing, table, &events)?;
 

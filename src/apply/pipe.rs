@@ -38,7 +38,7 @@ pub fn apply_stream(
             let weight = if let Arrival::Changes(changes) = &arrival { Weight::of(changes) } else { Weight::default() };
             reader.put(Ok(arrival), weight)
         };
-        match StreamReader::new(BufReader::new(input)).read(deliver) {
+        match StreamReader::new(BufReader::with_capacity(crate::limits::MIB / 4, input)).read(deliver) {
             Ok(false) if !allow_empty => {
                 let error = fault!(Input, "the input is empty"; "see what the command before this one said, or pass --allow-empty");
                 reader.put(Err(error), Weight::default())

@@ -3,15 +3,19 @@
 //! An event is known by its position, operation and images. Equal events in an unbroken run at one position are
 //! separate rows, so what is kept is how many of them one run has held.
 
+use std::sync::Arc;
+
 use anyhow::Result;
+use arrow::array::{ArrayRef, Int64Array, StringArray};
 use hashbrown::HashMap;
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
-use super::catalog::{Lane, cells_of, columns_of, own_table};
+use super::catalog::{Lane, cells_of, own_table};
+use super::fingerprint;
 use super::landing::Landing;
 use crate::change::{ChangeBatch, op};
-use crate::engine::{Table, row_count};
-use crate::value::{Type, Value};
+use crate::engine::{Columns, Table, row_count};
+use crate::value::Type;
 
 pub const NAME: &str = "_cdc_seen";
 
@@ -30,95 +34,118 @@ pub enum Novelty {
 
 #[derive(Clone, Copy, Default)]
 struct Tally {
-    count: i64,
+    count: u32,
     run: i64,
-    count_in_run: i64,
-    stored_count: i64,
+    count_in_run: u32,
+    stored_count: u32,
+}
+
+/// What the events are counted under: first each event, and then each snapshot that they are of.
+struct Entries<'a> {
+    batch: &'a ChangeBatch,
+    /// The hash of the position, and the hash of the rest.
+    ids: Vec<u128>,
+    /// The row at which each snapshot's entry applies.
+    snapshot_rows: Vec<usize>,
+}
+
+fn id_of(position: &str, event: u64) -> u128 {
+    // Both halves must look random, as each is used alone to spread the entries.
+    u128::from(xxh3_64_with_seed(position.as_bytes(), event)) << 64 | u128::from(event)
+}
+
+impl<'a> Entries<'a> {
+    fn new(batch: &'a ChangeBatch, sources: &[String], after: &[u128], before: &[u128]) -> Entries<'a> {
+        let (seeds, ops): (Vec<u64>, _) =
+            (sources.iter().map(|source| xxh3_64(source.as_bytes())).collect(), batch.ops());
+        let id = |row: usize, event| id_of(batch.position(row).unwrap_or_default(), event);
+        let of_event = |row: usize| {
+            // A snapshot spreads equal rows over partitions, and is never sent again at the same position.
+            let partition =
+                if ops[row] == op::READ { batch.partition(row).map_or(0, |n| n as u32 as u128 + 1) } else { 0 };
+            let parts = [after[row], before[row], partition << 8 | u128::from(ops[row])].map(u128::to_le_bytes);
+            id(row, xxh3_64_with_seed(parts.as_flattened(), seeds[batch.source(row)]))
+        };
+        let mut snapshot_rows: Vec<usize> = memchr::memchr_iter(op::READ, ops).collect();
+        snapshot_rows.dedup_by_key(|row| (batch.position(*row), batch.source(*row)));
+        let of_snapshots = snapshot_rows.iter().map(|row| id(*row, seeds[batch.source(*row)]));
+        Entries { batch, ids: (0..batch.len()).map(of_event).chain(of_snapshots).collect(), snapshot_rows }
+    }
+
+    fn position(&self, entry: usize) -> Option<&'a str> {
+        self.batch.position(entry.checked_sub(self.batch.len()).map_or(entry, |snapshot| self.snapshot_rows[snapshot]))
+    }
+
+    /// The key columns of these entries.
+    fn keys(&self, table: &str, entries: &[usize]) -> Columns {
+        let positions = StringArray::from_iter_values(entries.iter().filter_map(|entry| self.position(*entry)));
+        let events = Int64Array::from_iter_values(entries.iter().map(|entry| self.ids[*entry] as i64));
+        vec![Arc::new(StringArray::new_repeated(table, entries.len())), Arc::new(positions), Arc::new(events)]
+    }
 }
 
 /// Tells each event's novelty, and records the new ones. `after` and `before` are the hashes of their images.
 pub fn judge(landing: &mut Landing, batch: &ChangeBatch, after: &[u128], before: &[u128]) -> Result<Vec<Novelty>> {
-    let (table, name) = (seen_table(), landing.state.name.clone());
-    let seeds: Vec<u64> = landing.sources.iter().map(|source| xxh3_64(source.as_bytes())).collect();
-    let mut index_of: HashMap<(&str, i64), u32> = HashMap::with_capacity(batch.len());
-    let mut ids: Vec<(&str, i64)> = Vec::with_capacity(batch.len());
-    let mut intern = |id| {
-        *index_of.entry(id).or_insert_with(|| {
-            ids.push(id);
-            ids.len() as u32 - 1
-        })
-    };
-    // For each event with a position: its own tally, and that of its snapshot.
-    let identify = |row: usize| {
-        let (position, op, seed) = (batch.position(row)?, batch.ops()[row], seeds[batch.source(row)]);
-        // A snapshot spreads equal rows over partitions, and is never sent again at the same position.
-        let partition =
-            batch.partition(row).filter(|_| op == op::READ).map_or(0, |partition| partition as u32 as u128 + 1);
-        let parts = [after[row], before[row], partition << 8 | u128::from(op)].map(u128::to_le_bytes);
-        Some((
-            intern((position, xxh3_64_with_seed(parts.as_flattened(), seed) as i64)),
-            (op == op::READ).then(|| intern((position, seed as i64))),
-        ))
-    };
-    let events: Vec<Option<(u32, Option<u32>)>> = (0..batch.len()).map(identify).collect();
-    let mut tallies = vec![Tally::default(); ids.len()];
-    let key = |at: usize| [Value::text(&name), Value::text(ids[at].0), Value::Int(ids[at].1)];
-    if landing.state.runs > 0 && !ids.is_empty() && landing.catalog.has(NAME) {
-        let stored = landing.engine.fetch(&table, &columns_of(&table, (0..ids.len()).map(key)))?;
+    if (0..batch.len()).all(|row| batch.position(row).is_none()) {
+        return Ok(vec![Novelty::New; batch.len()]);
+    }
+    let (table, entries) = (seen_table(), Entries::new(batch, &landing.sources, after, before));
+    let first = fingerprint::first_equal(&entries.ids);
+    let distinct: Vec<usize> =
+        (0..first.len()).filter(|at| first[*at] as usize == *at && entries.position(*at).is_some()).collect();
+    let mut tallies = vec![Tally::default(); first.len()];
+    if landing.state.runs > 0 && landing.catalog.has(NAME) {
+        let stored = landing.engine.fetch(&table, &entries.keys(&landing.state.name, &distinct))?;
         let cells = cells_of(&table, &stored);
-        for row in 0..row_count(&stored) {
+        let tally = |row: usize| {
             let [event, count, run, count_in_run] =
                 [2, 3, 4, 5].map(|column| cells[column].get(row).as_int().unwrap_or(0));
-            if let Some(index) = index_of.get(&(cells[1].get(row).as_str().unwrap_or_default(), event)) {
-                tallies[*index as usize] = Tally { count, run, count_in_run, stored_count: count };
-            }
-        }
+            let (count, count_in_run) = (count as u32, count_in_run as u32);
+            (
+                id_of(cells[1].get(row).as_str().unwrap_or_default(), event as u64),
+                Tally { count, run, count_in_run, stored_count: count },
+            )
+        };
+        let stored: HashMap<u128, Tally> = (0..row_count(&stored)).map(tally).collect();
+        distinct.iter().for_each(|at| tallies[*at] = stored.get(&entries.ids[*at]).copied().unwrap_or_default());
     }
 
-    let mut novelties = Vec::with_capacity(batch.len());
-    for (row, event) in events.into_iter().enumerate() {
-        let Some((own, snapshot)) = event else {
-            novelties.push(Novelty::New);
-            continue;
-        };
-        let (run, tally) = (run_of(landing, batch, row), &mut tallies[own as usize]);
+    let mut novelties = vec![Novelty::New; batch.len()];
+    for row in (0..batch.len()).filter(|row| batch.position(*row).is_some()) {
+        let (run, tally) = (run_of(landing, batch, row), &mut tallies[first[row] as usize]);
         tally.count_in_run = if std::mem::replace(&mut tally.run, run) == run { tally.count_in_run + 1 } else { 1 };
-        let is_new = tally.count_in_run > tally.count;
+        if tally.count_in_run <= tally.count {
+            novelties[row] = Novelty::Repeat;
+        }
         tally.count = tally.count.max(tally.count_in_run);
-        let starts_snapshot =
-            snapshot.is_some_and(|snapshot| std::mem::replace(&mut tallies[snapshot as usize].count, 1) == 0);
-        novelties.push(if starts_snapshot {
-            Novelty::NewSnapshot
-        } else if is_new {
-            Novelty::New
-        } else {
-            Novelty::Repeat
-        });
+    }
+    for (row, entry) in
+        entries.snapshot_rows.iter().zip(&first[batch.len()..]).filter(|(row, _)| batch.position(**row).is_some())
+    {
+        if std::mem::replace(&mut tallies[*entry as usize].count, 1) == 0 {
+            novelties[*row] = Novelty::NewSnapshot;
+        }
     }
 
     // How far a run has got matters only while it is open.
     let has_changed = |tally: &Tally| {
         tally.count > tally.stored_count || landing.state.lanes.iter().any(|lane| lane.run == tally.run)
     };
-    let rows = |known: bool| {
-        let changed =
-            (0..ids.len()).filter(|at| (tallies[*at].stored_count > 0) == known && has_changed(&tallies[*at]));
-        let row = |at: usize| {
-            let ((position, event), tally) = (ids[at], tallies[at]);
-            let [a, b, c, d] = [event, tally.count, tally.run, tally.count_in_run].map(Value::Int);
-            [Value::text(name.as_str()), Value::text(position), a, b, c, d]
-        };
-        [columns_of(&table, changed.map(row))]
+    let (known, new): (Vec<usize>, _) =
+        distinct.into_iter().filter(|at| has_changed(&tallies[*at])).partition(|at| tallies[*at].stored_count > 0);
+    let rows = |chosen: &[usize]| {
+        let numbers: [fn(&Tally) -> i64; 3] =
+            [|tally| tally.count.into(), |tally| tally.run, |tally| tally.count_in_run.into()];
+        let numbers = numbers
+            .map(|of| Arc::new(Int64Array::from_iter_values(chosen.iter().map(|at| of(&tallies[*at])))) as ArrayRef);
+        [[entries.keys(&landing.state.name, chosen), numbers.into()].concat()]
     };
-    let (new, known) = (rows(false), rows(true));
-    if !ids.is_empty() {
-        landing.catalog.ensure(landing.engine, &table)?;
-        if row_count(&known[0]) > 0 {
-            landing.engine.replace(&table, &columns_of::<3>(&table, []), &known)?;
-        }
-        landing.engine.append(&table, &new)?;
+    let (known, new) = (rows(&known), rows(&new));
+    landing.catalog.ensure(landing.engine, &table)?;
+    if row_count(&known[0]) > 0 {
+        landing.engine.replace(&table, &entries.keys("", &[]), &known)?;
     }
-    Ok(novelties)
+    landing.engine.append(&table, &new).map(|()| novelties)
 }
 
 /// The number of the run that the event is in.

@@ -10,7 +10,8 @@ use arrow::buffer::BooleanBuffer;
 use arrow::compute::interleave;
 use hashbrown::HashMap;
 
-use super::keyed::{Events, NONE};
+use super::fingerprint::NONE;
+use super::keyed::Events;
 use super::landing::Landing;
 use super::{fingerprint, moves};
 use crate::change::op;

@@ -37,9 +37,13 @@ struct Watched<R> {
     ran_out: bool,
 }
 
-impl<R: Read> Read for Watched<R> {
+impl<R: BufRead> Read for Watched<R> {
+    /// Even large reads go through the buffer. A pipe stays locked while it is read into memory that has yet to be mapped.
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        self.inner.read(buffer).inspect(|count| self.ran_out |= *count == 0 && !buffer.is_empty())
+        let count = if buffer.is_empty() { return Ok(0) } else { self.inner.fill_buf()?.read(buffer)? };
+        self.inner.consume(count);
+        self.ran_out |= count == 0;
+        Ok(count)
     }
 }
 

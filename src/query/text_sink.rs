@@ -7,6 +7,7 @@ use arrow::datatypes::Field;
 
 use super::{Format, Output};
 use crate::engine::{Rows, Sink};
+use crate::parallel;
 use crate::report::drives_terminal;
 use crate::value::{Cells, Value, write_json_string};
 
@@ -60,10 +61,10 @@ struct Layout {
 }
 
 impl Layout {
-    fn write(&self, rows: &[Rows]) -> Result<Vec<u8>> {
+    fn write(&self, rows: &Rows) -> Result<Vec<u8>> {
         let mut out = Vec::new();
         let Some((end, starts)) = self.texts.split_last() else { return Ok(out) };
-        let mut cell = |column: usize, value: &Value| {
+        let cell = |column: usize, value: &Value| {
             out.extend_from_slice(&starts[column]);
             match (self.format, value) {
                 (Format::Csv, _) => write_csv(&mut out, value),
@@ -75,7 +76,7 @@ impl Layout {
                 out.extend_from_slice(end);
             }
         };
-        rows.iter().try_for_each(|rows| rows.for_each(&mut cell))?;
+        rows.for_each(cell)?;
         Ok(out)
     }
 }
@@ -141,15 +142,7 @@ impl<W: Write> TextSink<W> {
 
     fn flush(&mut self) -> Result<()> {
         let (gathered, layout) = (std::mem::take(&mut self.gathered), &self.layout);
-        let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        let mut shares = gathered.chunks(gathered.len().div_ceil(cores).max(1));
-        let texts: Vec<Result<Vec<u8>>> = std::thread::scope(|scope| {
-            let (own, others): (_, Vec<_>) =
-                (shares.next(), shares.map(|share| scope.spawn(|| layout.write(share))).collect());
-            let joined = others.into_iter().map(|other| other.join().expect("a panic ends the process"));
-            own.map(|share| layout.write(share)).into_iter().chain(joined).collect()
-        });
-        for text in texts {
+        for text in parallel::map(&gathered, gathered.iter().map(Rows::count).sum(), |rows| layout.write(rows)) {
             let mut text = text?;
             if self.layout.format == Format::Json && !text.is_empty() && !std::mem::replace(&mut self.has_rows, true) {
                 text[0] = b'[';

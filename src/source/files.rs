@@ -16,8 +16,8 @@ use crate::decode::{Chunk, Decoder, History, Settings, Splitter, Turn};
 use crate::progress::Progress;
 use crate::{fault, limits, lock, stop};
 
-/// Small enough to stay in a core's cache, large enough that a batch's fixed costs do not show.
-const CHUNK_BYTES: usize = limits::MIB;
+/// Small enough to stay in the cache, large enough that a batch's fixed costs do not show.
+const CHUNK_BYTES: usize = 2 * limits::MIB;
 
 /// One writer cannot keep up with more.
 const MAX_WORKERS: usize = 16;
@@ -181,7 +181,7 @@ pub fn decode_files(
         saw_content: false,
     };
     let shared = Arc::new(Shared { reading: Mutex::new(reading), order: Mutex::default(), advanced: Condvar::new() });
-    let cores = std::thread::available_parallelism().map_or(1, usize::from).min(MAX_WORKERS);
+    let cores = crate::parallel::cores().min(MAX_WORKERS);
     let (sender, results) = crossbeam_channel::bounded(2 * cores);
     // The workers are not waited for after an error, as one may be waiting for input that never comes.
     let start = |_| {
