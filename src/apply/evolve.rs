@@ -174,7 +174,8 @@ fn alter(landing: &mut Landing, old: &Table) -> Result<()> {
     }
     if old.columns.is_empty() {
         landing.state.key = landing.state.key.take().map(|key| Key { origin: KeyOrigin::Table, ..key });
-        return landing.engine.create(&new);
+        landing.engine.create(&new)?;
+        return crate::failpoint("schema-change");
     }
     let mut current = old.clone();
     for (index, column) in new.columns.iter().enumerate() {
@@ -187,7 +188,6 @@ fn alter(landing: &mut Landing, old: &Table) -> Result<()> {
         if *from == column.kind.ty {
             continue;
         }
-        crate::failpoint("schema-change")?;
         let mut wider = current.clone();
         wider.columns[index] = column.clone();
         if !landing.engine.retype_in_place(&wider, index, from)? {
@@ -200,5 +200,5 @@ fn alter(landing: &mut Landing, old: &Table) -> Result<()> {
                 .notice(format!("widened column {:?} of {name:?} from {from} to {}", column.name, column.kind.ty));
         }
     }
-    Ok(())
+    crate::failpoint("schema-change")
 }
