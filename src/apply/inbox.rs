@@ -115,6 +115,7 @@ impl<T> Inbox<T> {
             let due = match waiting.items.is_empty() {
                 true if waiting.closed => return None,
                 true => started + stop::CHECK_INTERVAL,
+                false if stop::requested() => started,
                 false => (waiting.first_at + self.batching.time).min(waiting.last_at + self.batching.pause),
             };
             let left = due.saturating_duration_since(Instant::now());

@@ -39,6 +39,7 @@ pub fn resolve(
             None => check_free(catalog, &info)?,
         }
     }
+    check_name(&info.name)?;
     open(catalog, engine, settings, &info.name)?;
     let state = catalog.table_mut(&info.name);
     if !info.source.is_unnamed() && !state.sources.iter().any(|known| known.is(&info.source)) {
@@ -100,9 +101,7 @@ fn check_name(name: &str) -> Result<()> {
     if name.is_empty() {
         return Err(fault!(Input, "the events name no table"; "name it with --table NAME"));
     }
-    if name != REJECTS_TABLE
-        && (name.contains('\0') || folded.starts_with(RESERVED_PREFIX) || folded.starts_with("sqlite_"))
-    {
+    if name.contains('\0') || folded.starts_with(RESERVED_PREFIX) || folded.starts_with("sqlite_") {
         return Err(fault!(
             Input, "a table cannot be named {name:?}: no name may hold a NUL, or start with {RESERVED_PREFIX} or sqlite_";
             "rename it with --table FROM=NAME"
@@ -120,6 +119,7 @@ pub fn open(catalog: &mut Catalog, engine: &mut dyn Engine, settings: &Settings,
                 fault!(Input, "{name:?} is past the limit of 10,000 tables"; "split them among several databases"),
             );
         }
+        _ if name == REJECTS_TABLE => {}
         _ => check_name(name)?,
     }
     let existing = engine.describe(name)?;

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::io::{self, BufRead, Read};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use arrow::array::*;
@@ -34,7 +35,7 @@ pub struct StreamReader<R> {
 /// Arrow's reader ends alike at a stream's end marker and at a bare end of input. This tells them apart.
 struct Watched<R> {
     inner: R,
-    ran_out: bool,
+    ran_out: Arc<AtomicBool>,
 }
 
 impl<R: BufRead> Read for Watched<R> {
@@ -42,7 +43,7 @@ impl<R: BufRead> Read for Watched<R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let count = if buffer.is_empty() { return Ok(0) } else { self.inner.fill_buf()?.read(buffer)? };
         self.inner.consume(count);
-        self.ran_out |= count == 0;
+        self.ran_out.fetch_or(count == 0, Ordering::Relaxed);
         Ok(count)
     }
 }
@@ -55,10 +56,10 @@ fn cut_off() -> anyhow::Error {
 }
 
 /// Arrow panics on some damaged messages.
-fn guarded<T>(read: impl FnOnce() -> Result<T, ArrowError>) -> Result<T> {
+fn guarded<T>(ran_out: &AtomicBool, read: impl FnOnce() -> Result<T, ArrowError>) -> Result<T> {
     match crate::quietly(|| catch_unwind(AssertUnwindSafe(read))) {
+        _ if ran_out.load(Ordering::Relaxed) => Err(cut_off()),
         Ok(Ok(read)) => Ok(read),
-        Ok(Err(ArrowError::IoError(_, io))) if io.kind() == io::ErrorKind::UnexpectedEof => Err(cut_off()),
         Ok(Err(error)) => Err(damaged(error)),
         Err(_) => Err(damaged("a message contradicts itself")),
     }
@@ -70,12 +71,17 @@ fn damaged(cause: impl std::fmt::Display) -> anyhow::Error {
 
 impl<R: BufRead> StreamReader<R> {
     pub fn new(input: R) -> StreamReader<R> {
-        StreamReader { input: Watched { inner: input, ran_out: false }, plain_rows: 0, declared: String::new() }
+        StreamReader {
+            input: Watched { inner: input, ran_out: Arc::default() },
+            plain_rows: 0,
+            declared: String::new(),
+        }
     }
 
     /// Hands on all that arrives, until the input ends or `deliver` returns false. Returns whether there was any input.
     pub fn read(mut self, mut deliver: impl FnMut(Arrival) -> bool) -> Result<bool> {
         let (mut pending, mut marks, mut any, mut finished) = (Changes::default(), 0, false, true);
+        let ran_out = self.input.ran_out.clone();
         while let Some(first) = self.input.inner.fill_buf().context("cannot read stdin")?.first() {
             if *first != 0xff {
                 return Err(fault!(
@@ -84,7 +90,7 @@ impl<R: BufRead> StreamReader<R> {
                 ));
             }
             any = true;
-            let mut stream = guarded(|| arrow_ipc::reader::StreamReader::try_new(&mut self.input, None))?;
+            let mut stream = guarded(&ran_out, || arrow_ipc::reader::StreamReader::try_new(&mut self.input, None))?;
             let table = table_of(&stream.schema())?;
             let plain = Arc::new(TableInfo { inputs: Inputs::one("stdin", Some("row")), ..TableInfo::default() });
             finished &= table.is_none();
@@ -95,9 +101,7 @@ impl<R: BufRead> StreamReader<R> {
                 self.declared.clone_from(json);
                 deliver(Arrival::Declared(Declarations::parse(&sql, &file)?));
             }
-            while let Some(rows) = guarded(|| stream.next().transpose())
-                .map_err(|error| if stream.get_ref().ran_out { cut_off() } else { error })?
-            {
+            while let Some(rows) = guarded(&ran_out, || stream.next().transpose())? {
                 let arrival = match &table {
                     None => {
                         let batch = plain_batch(&plain, &rows, self.plain_rows)?;
@@ -122,9 +126,6 @@ impl<R: BufRead> StreamReader<R> {
                 if !deliver(arrival) {
                     return Ok(true);
                 }
-            }
-            if stream.get_ref().ran_out {
-                return Err(cut_off());
             }
             // A query with no rows still has its columns.
             if table.is_none() && self.plain_rows == 0 {

@@ -115,6 +115,8 @@ struct TextScan {
     in_string: bool,
     in_array: bool,
     in_array_at_cut: bool,
+    /// Some line has ended between two documents.
+    has_lines: bool,
 }
 
 impl TextScan {
@@ -129,7 +131,7 @@ impl TextScan {
         };
         let mut line_starts = memrchr_iter(b'\n', &pending[from..]).map(|at| from + at + 1);
         if let Some(start) = line_starts.find(is_boundary) {
-            (*self, cut) = (TextScan { scanned: start, ..TextScan::default() }, start);
+            (*self, cut) = (TextScan { scanned: start, has_lines: true, ..TextScan::default() }, start);
         }
         cut = self.follow(pending).unwrap_or(cut);
         self.scanned -= cut;
@@ -169,6 +171,7 @@ impl TextScan {
         match (pending[at], self.depth) {
             (b'\n', depth) => {
                 self.in_string = false;
+                self.has_lines |= depth == 0;
                 return (depth == 0).then_some(at + 1);
             }
             (b'"', _) => self.in_string = !self.in_string,
@@ -177,9 +180,10 @@ impl TextScan {
             (b']', 0) => self.in_array = false,
             (b'{', 0) => {
                 self.depth = 1;
-                // A key and its value may stand a space apart, but not after so much on one line.
-                let before = if at > crate::limits::MIB { pending[..at].trim_ascii_end() } else { &pending[..at] };
-                return before.ends_with(b"}").then_some(at);
+                // A key and its value may stand a space apart, but not in an input that is all one line.
+                let is_one_line = !self.has_lines && at > crate::limits::MIB;
+                return (pending[..at].ends_with(b"}") || (is_one_line && pending[..at].ends_with(b"} ")))
+                    .then_some(at);
             }
             (b'{' | b'[', _) => self.depth += 1,
             (b'}' | b']', 1..) => {

@@ -20,6 +20,6 @@ mod serve_config;
 mod serve_journal;
 mod serve_support;
 mod support;
+mod types;
 mod views;
 mod views_random;
-mod types;

@@ -79,7 +79,6 @@ fn arrow_output_copies_a_table_to_either_engine_and_to_its_own_file() {
             "cdc query --db other --format arrow 'select * from again' | cdc apply --table back --key id";
         copy.shell(&format!("{export} && {export} --db other --engine sqlite && {there_and_back}"), "").succeeds();
         assert_eq!(copy.table("again"), copy.table("all_types"));
-        assert_eq!(copy.table("back").len(), 15);
         assert_eq!(
             copy.rows("select c_numeric_wide, c_tstz from back order by id"),
             copy.rows("select c_numeric_wide, c_tstz from all_types order by id")
