@@ -256,7 +256,14 @@ fn located(expected: Expected, bytes: &[u8], start: usize, line: u64, in_array: 
         .clamp(start, bytes.len());
     let line = line + memchr_iter(b'\n', &bytes[start..at]).count() as u64;
     let column = at - memchr::memrchr(b'\n', &bytes[..at]).map_or(0, |newline| newline + 1) + 1;
-    let what = format!("this is not valid JSON: expected {} at line {line}, column {column}", expected.what);
+    let found = match &bytes[at..] {
+        [b'N', b'a', b'N', ..] | [b'I', b'n', b'f', ..] => ", where NaN or Infinity lacks its quotes",
+        [b'#' | b'/', ..] => ", where there is a comment",
+        [b'`', ..] => ", where there is a Markdown fence",
+        [b'}' | b']', ..] if bytes[..at].trim_ascii_end().ends_with(b",") => ", after a trailing comma",
+        _ => "",
+    };
+    let what = format!("this is not valid JSON: expected {} at line {line}, column {column}{found}", expected.what);
     match &bytes[start..] {
         _ if expected.what == Expected::SHALLOWER => syntax_error(expected),
         [0, ..] => {

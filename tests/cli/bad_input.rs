@@ -14,6 +14,7 @@ fn a_bad_event_stops_the_run_at_its_line_and_the_mended_input_lands() {
         for (bad, words) in [
             ("{\"op\":\"c\",\"after\":{\"id\":\n".to_owned(), &["not valid JSON"][..]),
             (good(2).replace("\"op\":\"c\"", "\"op\":\"x\""), &["op \"x\""]),
+            (good(2).replace("\"ok\"", "NaN"), &["lacks its quotes"]),
             (create("t", 2, json!({"id": null})), &["key column \"id\" of \"t\" is NULL"]),
             (create("t", 2, json!({"idd": 2})), &["lacks the key column \"id\""]),
             (event("t", 2, "d", Value::Null, Value::Null), &["no before image"]),

@@ -5,7 +5,7 @@ use serde_json::json;
 use crate::avro::registry;
 use crate::support::*;
 
-const FOLDER: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/captured");
+pub const FOLDER: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/captured");
 
 /// Loads a dump whole, and again an event at a time, which must change nothing.
 fn replay(copy: &Copy, flags: &str, file: &str) {

@@ -9,6 +9,7 @@ mod kafka_support;
 mod avro;
 mod bad_input;
 mod captured;
+mod damaged;
 mod forms;
 mod model;
 mod query;

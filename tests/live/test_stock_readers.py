@@ -63,7 +63,8 @@ def test_duckdb_1_4_and_2_0_read_the_file(tmp_path, old_duckdb):
         assert db.sql("select c_numeric from all_types where id = 1").fetchall() == [(Decimal("1234.56"),)]
         sql = "select count(columns(*)), max(c_numeric_wide)::text from all_types"
         rows = db.sql(sql).fetchall()
-    script = f"import duckdb; print(duckdb.__version__, duckdb.connect({str(copy.path)!r}).sql({sql!r}).fetchall())"
+    script = f"import duckdb; db = duckdb.connect({str(copy.path)!r}); "
+    script += f"print(duckdb.__version__, db.sql({sql!r}).fetchall())"
     old = subprocess.run([sys.executable, "-c", script], env={"PYTHONPATH": old_duckdb}, capture_output=True, text=True)
     assert old.stdout == f"1.4.5 {rows}\n", old.stderr
 
