@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 use std::collections::BTreeSet;
 use std::fmt;
-use std::io::Write;
+use std::io::{IsTerminal, Write};
 use std::sync::Mutex;
 
 /// Who can put an error right, which decides what happens to the event that met it.
@@ -105,7 +105,9 @@ pub fn warning(text: &str) {
 
 fn write_line(text: &str) {
     // One write keeps the lines of the processes in a pipe apart. A closed stderr is no reason to stop.
-    let _ = crate::progress::aside(|| std::io::stderr().write_all(format!("{text}\n").as_bytes()));
+    // Another process in the pipe may have its progress bar on the line.
+    let erase = if std::io::stderr().is_terminal() { "\r\x1b[K" } else { "" };
+    let _ = crate::progress::aside(|| std::io::stderr().write_all(format!("{erase}{text}\n").as_bytes()));
 }
 
 /// Whether a terminal would act on this character instead of showing it.

@@ -1,6 +1,7 @@
 //! `cdc apply`: one thread reads the stream while another writes what has come.
 
-use std::io::{BufReader, Read};
+use std::fs::File;
+use std::io::BufReader;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -27,10 +28,12 @@ impl Applier {
 /// Lands an Arrow stream. If it turns out to be broken, what has not been committed by then never is.
 pub fn apply_stream(
     open: impl FnOnce() -> Result<Writer>,
-    input: impl Read + Send + 'static,
+    input: File,
     batching: Batching,
     allow_empty: bool,
 ) -> Result<Summary> {
+    // In a pipe the producer has the bar.
+    let progress = input.metadata()?.is_file().then(Progress::events);
     let inbox = Arc::new(Inbox::<Result<Arrival>>::new(batching));
     let reader = inbox.clone();
     crate::spawn("read", move || {
@@ -50,13 +53,18 @@ pub fn apply_stream(
     })?;
 
     let mut writer = open()?;
-    let landed = land(&mut writer.applier, &inbox, batching);
+    let landed = land(&mut writer.applier, &inbox, batching, progress);
     let closed = writer.close();
     landed.and(closed)
 }
 
-fn land(applier: &mut Applier, inbox: &Inbox<Result<Arrival>>, batching: Batching) -> Result<()> {
-    let (progress, mut stopping) = (Progress::events(), None);
+fn land(
+    applier: &mut Applier,
+    inbox: &Inbox<Result<Arrival>>,
+    batching: Batching,
+    progress: Option<Progress>,
+) -> Result<()> {
+    let mut stopping = None;
     applier.start_input();
     while let Some(arrivals) = inbox.take() {
         let mut pending = Changes::default();
@@ -74,7 +82,7 @@ fn land(applier: &mut Applier, inbox: &Inbox<Result<Arrival>>, batching: Batchin
         }
         let events = pending.events();
         applier.commit_in_parts(pending, batching.events)?;
-        progress.advance(events as u64);
+        progress.iter().for_each(|progress| progress.advance(events as u64));
         if stop::requested() && stopping.get_or_insert_with(Instant::now).elapsed() > GRACE {
             inbox.close();
         }

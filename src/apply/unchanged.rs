@@ -246,9 +246,8 @@ pub fn resolve(landing: &mut Landing, table: &Table, events: &Events) -> Result<
         origins.by_column.insert(column, own);
     }
     // A delete that found no row has nothing to hand on, and must not replace the record of one that did.
-    to_record.retain(|(id, donor)| {
-        id.starts_with(moves::CREATED) || origins.origin(table.by[0], *donor) != Donor::Nobody || id.contains("  ")
-    });
+    let found_row = |donor: Donor| origins.origin(table.by[0], donor) != Donor::Nobody;
+    to_record.retain(|(id, donor)| id.starts_with(moves::CREATED) || found_row(*donor) || position(last).is_none());
     let rows = (0..table.columns.len())
         .map(|column| origins.values(events, column, to_record.iter().map(|(_, donor)| *donor)));
     moves::record(

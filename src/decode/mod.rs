@@ -6,6 +6,7 @@
 
 mod avro;
 mod columns;
+mod envelope;
 mod events;
 mod history;
 mod lines;

@@ -35,6 +35,12 @@ pub struct DuckDb {
 
 /// `None` says that another process holds the file. A `confined` instance reaches no other file.
 pub fn connect(location: &Location, access: Access, confined: bool) -> Result<Option<Connection>> {
+    /// DuckDB aborts the process if it runs out of them at the wrong moment.
+    const LEAST_OPEN_FILES: u64 = 32;
+    if rustix::process::getrlimit(rustix::process::Resource::Nofile).current.is_some_and(|most| most < LEAST_OPEN_FILES)
+    {
+        return Err(fault!(Surroundings, "too few files may be open at once"; "raise the limit with ulimit -n"));
+    }
     let mode = if access == Access::Write { AccessMode::ReadWrite } else { AccessMode::ReadOnly };
     let config =
         (Config::default().access_mode(mode)?.enable_autoload_extension(false)?.enable_external_access(!confined)?)

@@ -1,5 +1,6 @@
 //! SQLite, in WAL mode with a sync at every commit. A key is a unique index, which leaves the table itself plain.
 
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -24,8 +25,8 @@ pub struct Sqlite {
     indexed: HashSet<String>,
 }
 
-pub fn connect(location: &Location, flags: OpenFlags) -> Result<Connection> {
-    let db = Connection::open_with_flags(&location.path, flags | OpenFlags::SQLITE_OPEN_NO_MUTEX)
+pub fn connect(location: &Location, path: &Path, flags: OpenFlags) -> Result<Connection> {
+    let db = Connection::open_with_flags(path, flags | OpenFlags::SQLITE_OPEN_NO_MUTEX)
         .map_err(|error| fault!(Surroundings, "cannot open {}: {error}", location.shown))?;
     db.busy_timeout(Duration::from_secs(5))?;
     db.set_prepared_statement_cache_capacity(256);
@@ -93,7 +94,7 @@ impl<'a> Gatherer<'a> {
 
 impl Sqlite {
     pub fn open(location: &Location) -> Result<Sqlite> {
-        let db = connect(location, OpenFlags::SQLITE_OPEN_READ_WRITE | OpenFlags::SQLITE_OPEN_CREATE)?;
+        let db = connect(location, &location.path, OpenFlags::SQLITE_OPEN_READ_WRITE | OpenFlags::SQLITE_OPEN_CREATE)?;
         super::sqlite_decimals::register(&db)?;
         let mut engine = Sqlite { db, location: location.clone(), indexed: HashSet::new() };
         // Foreign keys are the source's business: a batch's changes are not applied in their order.

@@ -1,6 +1,9 @@
 //! Users' SQL on SQLite.
 
+use std::path::Path;
+
 use anyhow::Result;
+use percent_encoding::{NON_ALPHANUMERIC, percent_encode};
 use rusqlite::fallible_iterator::FallibleIterator;
 use rusqlite::hooks::{AuthAction, AuthContext, Authorization};
 use rusqlite::{Batch, Connection, ErrorCode, OpenFlags, Statement};
@@ -29,8 +32,22 @@ pub struct SqliteReader(Connection);
 
 impl SqliteReader {
     pub fn open(location: &Location, access: Access) -> Result<SqliteReader> {
-        // A connection that may write is the only kind that removes the -wal and -shm files when it closes.
-        let mut db = connect(location, OpenFlags::SQLITE_OPEN_READ_WRITE)?;
+        let folder_is_read_only = location
+            .path
+            .parent()
+            .is_some_and(|folder| rustix::fs::access(folder, rustix::fs::Access::WRITE_OK).is_err());
+        let mut db = if folder_is_read_only && !location.beside("-wal").exists() {
+            // Reading a WAL database takes files beside it, unless SQLite is told that nobody writes it.
+            let path = percent_encode(location.path.as_os_str().as_encoded_bytes(), NON_ALPHANUMERIC);
+            connect(
+                location,
+                Path::new(&format!("file:{path}?immutable=1")),
+                OpenFlags::SQLITE_OPEN_READ_ONLY | OpenFlags::SQLITE_OPEN_URI,
+            )?
+        } else {
+            // A connection that may write is the only kind that removes the -wal and -shm files when it closes.
+            connect(location, &location.path, OpenFlags::SQLITE_OPEN_READ_WRITE)?
+        };
         if access == Access::Read {
             // Neither this nor a read-only connection stops VACUUM INTO. The authorizer does.
             db.pragma_update(None, "query_only", true)?;

@@ -1,16 +1,16 @@
 //! Tests of the real binary, all in one program so that it is linked once.
 
+mod avro;
+mod bad_input;
+mod captured;
+mod damaged;
+mod forms;
 #[cfg(feature = "kafka")]
 mod kafka;
 #[cfg(feature = "kafka")]
 mod kafka_serve;
 #[cfg(feature = "kafka")]
 mod kafka_support;
-mod avro;
-mod bad_input;
-mod captured;
-mod damaged;
-mod forms;
 mod model;
 mod query;
 mod rules;
