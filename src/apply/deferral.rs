@@ -89,10 +89,8 @@ impl Outline {
         let notices = evolve::admit(&mut after, policy, &mut batch).ok().filter(|_| after.columns == state.columns)?;
         let batch = batch.conform(&state.columns).ok()?;
         let is_whole = |name: &String| batch.column(name).is_some_and(|key| key.values.logical_null_count() == 0);
-        state.key_columns().iter().all(is_whole).then(|| {
-            notices.iter().for_each(|text| report::notice(text));
-            batch.clone()
-        })
+        notices.iter().for_each(|text| report::notice(text));
+        state.key_columns().iter().all(is_whole).then_some(batch)
     }
 
     fn takes_any_row(&self, state: &TableState) -> bool {
@@ -127,7 +125,7 @@ fn is_known(state: &TableState, batch: &ChangeBatch) -> bool {
         }
 }
 
-/// DuckDB refuses a map that has a key twice.
+/// DuckDB refuses a map that has a key twice, and the journal has no form for one.
 fn has_map(ty: &Type) -> bool {
     match ty {
         Type::Map(..) => true,

@@ -1,16 +1,17 @@
 //! Changes that have been acknowledged and are not in their DuckDB file yet.
 //!
-//! They wait as Arrow streams in an SQLite file beside it, where a commit costs one sync. The DuckDB transaction that
+//! They wait in an SQLite file beside it, where a commit costs one sync. The DuckDB transaction that
 //! merges entries also stores the last one's id, so after a crash each is merged exactly once.
 
+use std::fs::File;
 use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use rusqlite::Connection;
 
-use super::{Applier, Settings, Summary, Writer};
-use crate::change::{Arrival, Changes, StreamReader, StreamWriter};
+use super::{Applier, Settings, Stored, Summary, Writer, journal_entry};
+use crate::change::Changes;
 use crate::engine::{Engine, Location};
 use crate::{fault, report};
 
@@ -21,6 +22,8 @@ const MERGED: &str = "journal_merged";
 
 pub struct Journal {
     db: Connection,
+    /// SQLite's write-ahead log. SQLite would sync its times too, which is a second write to the disk.
+    log: File,
     path: PathBuf,
     last_id: i64,
     /// Entries up to this one have been deleted.
@@ -34,28 +37,31 @@ impl Journal {
         let last_id = chrono::Utc::now().timestamp_micros();
         applier.merge(Changes::default(), Some(last_id))?;
         let (path, mode) = (location.beside(SUFFIX), location.path.metadata()?.permissions().mode());
-        let create = || -> Result<Connection> {
-            std::fs::File::options().write(true).create_new(true).mode(mode).open(&path)?;
-            connect(&path)
+        let create = || -> Result<(Connection, File)> {
+            File::options().write(true).create_new(true).mode(mode).open(&path)?;
+            let db = connect(&path)?;
+            File::open(path.parent().context("it has no folder")?)?.sync_all()?;
+            Ok((db, File::open(location.beside(&format!("{SUFFIX}-wal")))?))
         };
-        let db = create().with_context(|| format!("cannot create {}{SUFFIX}", location.shown))?;
-        Ok(Journal { db, path, last_id, trimmed: last_id })
+        let (db, log) = create().with_context(|| format!("cannot create {}{SUFFIX}", location.shown))?;
+        Ok(Journal { db, log, path, last_id, trimmed: last_id })
     }
 
     /// Returns the entry's id once it is on disk. Entries up to `merged` are dropped on the way.
-    pub fn append(&mut self, changes: Changes, merged: i64) -> Result<i64> {
-        let mut stream = StreamWriter::new(Vec::new());
-        stream.write(changes)?;
-        let (bytes, id) = (stream.finish()?, self.last_id + 1);
+    pub fn append(&mut self, changes: &Changes, merged: i64) -> Result<i64> {
+        let (bytes, id) = (journal_entry::encode(changes)?, self.last_id + 1);
         crate::failpoint("before-journal")?;
-        let transaction = self.db.transaction()?;
-        if merged > self.trimmed {
-            transaction.execute("DELETE FROM entries WHERE id <= ?", [merged])?;
-        }
-        // A commit that failed in its sync may have left an entry with this id.
-        transaction.prepare_cached("REPLACE INTO entries VALUES (?, ?)")?.execute((id, bytes))?;
-        transaction.commit().context("cannot write the journal")?;
-        anyhow::ensure!(self.path.exists(), "the journal was deleted while it was being written");
+        let write = || -> Result<()> {
+            if merged > self.trimmed {
+                self.db.execute("DELETE FROM entries WHERE id <= ?", [merged])?;
+            }
+            // A sync that failed has left an entry with this id.
+            self.db.prepare_cached("REPLACE INTO entries VALUES (?, ?)")?.execute((id, bytes))?;
+            self.log.sync_data()?;
+            anyhow::ensure!(self.path.exists(), "it has been deleted");
+            Ok(())
+        };
+        write().context("cannot write the journal")?;
         (self.last_id, self.trimmed) = (id, merged.max(self.trimmed));
         crate::failpoint("after-journal")?;
         Ok(id)
@@ -63,12 +69,7 @@ impl Journal {
 
     /// Deletes a journal whose entries have all been merged.
     pub fn remove(self) -> Result<()> {
-        // Closing removes SQLite's own log, which must not outlive the file.
-        self.db.close().map_err(|(_, error)| error)?;
-        match std::fs::remove_file(&self.path) {
-            Err(error) if error.kind() != std::io::ErrorKind::NotFound => Err(error.into()),
-            _ => Ok(()),
-        }
+        remove(self.db, &self.path)
     }
 
     /// Merges the journal that a crash has left, if there is one, for a command that does not hold the database.
@@ -87,46 +88,53 @@ impl Journal {
         }
         // The entries fit their tables as they are, whatever this run's flags say.
         let mut applier = Applier::new(engine, Settings::default())?;
-        let recover = || -> Result<()> {
-            let journal = Journal { db: connect(&path)?, path, last_id: 0, trimmed: 0 };
-            let (changes, last) = journal.read_after(applier.catalog.value(MERGED).and_then(|id| id.parse().ok()))?;
+        let mut recover = || -> Result<()> {
+            let db = connect(&path)?;
+            let (changes, last) = unmerged(&db, applier.stored())?;
             if last.is_some() {
                 let events = report::count(applier.merge(changes, last)?.events, "journalled event");
                 report::notice(&format!("merged {events} that the last server left in {}", location.shown));
             }
-            journal.remove()
+            remove(db, &path)
         };
         recover().with_context(|| format!("cannot merge {}{SUFFIX}", location.shown))?;
         Ok(applier.engine)
     }
+}
 
-    /// The entries after `merged`, and the id of the last.
-    fn read_after(&self, merged: Option<i64>) -> Result<(Changes, Option<i64>)> {
-        let mut select = self.db.prepare("SELECT id, changes FROM entries WHERE id > ? ORDER BY id")?;
-        let (mut entries, mut all, mut last) = (select.query([merged.unwrap_or(0)])?, Changes::default(), None);
-        while let Some(entry) = entries.next()? {
-            let id: i64 = entry.get(0)?;
-            if last.replace(id).or(merged) != Some(id - 1) {
-                return Err(fault!(
-                    Input, "it does not go on from what the database holds";
-                    "put back the database that it was written for, or delete it to give up the events in it"
-                ));
-            }
-            StreamReader::new(entry.get_ref(1)?.as_blob()?).read(|arrival| {
-                if let Arrival::Changes(changes) = arrival {
-                    all.append(changes);
-                }
-                true
-            })?;
+/// The entries that the database lacks, and the id of the last.
+fn unmerged(db: &Connection, stored: &Stored) -> Result<(Changes, Option<i64>)> {
+    let merged: Option<i64> = stored.values.get(MERGED).and_then(|id| id.parse().ok());
+    let mut select = db.prepare("SELECT id, changes FROM entries WHERE id > ? ORDER BY id")?;
+    let (mut entries, mut all, mut last) = (select.query([merged.unwrap_or(0)])?, Changes::default(), None);
+    while let Some(entry) = entries.next()? {
+        let id: i64 = entry.get(0)?;
+        if last.replace(id).or(merged) != Some(id - 1) {
+            return Err(fault!(
+                Input, "it does not go on from what the database holds";
+                "put back the database that it was written for, or delete it to give up the events in it"
+            ));
         }
-        Ok((all, last))
+        all.batches.extend(journal_entry::decode(entry.get_ref(1)?.as_blob()?, stored)?);
+    }
+    Ok((all, last))
+}
+
+fn remove(db: Connection, path: &Path) -> Result<()> {
+    // Closing removes SQLite's own log, which must not outlive the file.
+    db.close().map_err(|(_, error)| error)?;
+    match std::fs::remove_file(path) {
+        Err(error) if error.kind() != std::io::ErrorKind::NotFound => Err(error.into()),
+        _ => Ok(()),
     }
 }
 
-fn connect(path: &std::path::Path) -> Result<Connection> {
+/// The log is kept short, because writing over it is quicker than making it longer.
+fn connect(path: &Path) -> Result<Connection> {
     let db = Connection::open(path)?;
     db.execute_batch(
-        "PRAGMA locking_mode = EXCLUSIVE; PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL;
+        "PRAGMA locking_mode = EXCLUSIVE; PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;
+         PRAGMA wal_autocheckpoint = 256;
          CREATE TABLE IF NOT EXISTS entries (id INTEGER PRIMARY KEY, changes BLOB NOT NULL)",
     )?;
     Ok(db)

@@ -6,6 +6,7 @@ mod evolve;
 mod fingerprint;
 mod inbox;
 mod journal;
+mod journal_entry;
 mod keyed;
 mod keyless;
 mod landing;

@@ -146,7 +146,10 @@ impl Share<'_> {
         let mut bytes = Vec::with_capacity(4096);
         loop {
             let step = source.by_ref().take(STEP_BYTES as u64).read_to_end(&mut bytes);
-            let count = step.map_err(|error| fault!(Input, "{failure}: {error}"))?;
+            let count = step.map_err(|error| match error.kind() {
+                io::ErrorKind::WouldBlock => fault!(Input, "{failure}: nothing came for {SILENCE:?}"),
+                _ => fault!(Input, "{failure}: {error}"),
+            })?;
             self.grow("the request", bytes.len() - count, count)?;
             if count < STEP_BYTES {
                 return Ok(bytes);
@@ -229,7 +232,8 @@ impl Request {
         let mut headers = vec![("Content-Type", content_type), ("X-Content-Type-Options", "nosniff")];
         headers.extend((status == 401).then_some(("WWW-Authenticate", "Bearer")));
         headers.extend((status == 503).then_some(("Retry-After", "1")));
-        if !self.offers_upgrade() && !(self.is_chunked() && status != 200) {
+        let must_close = self.offers_upgrade() || (self.is_chunked() && status != 200);
+        if !must_close {
             let header = |(name, value): (&str, &str)| Header::from_bytes(name, value).expect("it is ASCII");
             let headers = headers.into_iter().map(header).collect();
             let response = Response::new(StatusCode(status), headers, &body[..], Some(body.len()), None);

@@ -167,7 +167,10 @@ impl Server {
             ["health" | "metrics"] | ["v1", "ready" | "datasets"] => Err(Refusal::new(405, "this takes GET")),
             _ => Err(Refusal::new(404, "there is no such route; events go to POST /v1/cdc, and SQL to POST /v1/sql")),
         };
-        ingested.inspect_err(|refusal| is_post.then(|| self.log(&path, refusal)).unwrap_or_default())
+        if let (Err(refusal), true) = (&ingested, is_post) {
+            self.log(&path, refusal);
+        }
+        ingested
     }
 
     /// A sender that is refused tries again, so at most one refusal a second is logged, and the same one a minute.

@@ -268,7 +268,7 @@ impl Store {
             count += 1;
         }
         drop(outline);
-        let append = |journal: &mut Journal| journal.append(deferred.clone(), merged_id);
+        let append = |journal: &mut Journal| journal.append(&deferred, merged_id);
         let written = lock(&self.journal).as_mut().filter(|_| count > 0).map(append).transpose();
         let (written, bytes) = (written.map_err(Refusal::from), Weight::of(&deferred).bytes);
 

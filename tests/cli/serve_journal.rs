@@ -103,6 +103,32 @@ mod crashes {
     }
 
     #[test]
+    fn values_of_every_kind_come_back_from_the_journal() {
+        let schema = "create table t (id bigint primary key, price numeric(12,2), huge numeric(50,2), day date, \
+                      at timestamptz, uid uuid, data bytea, doc json, list int[], pair struct<a int, b text>, \
+                      ratio real, note text)";
+        let row = |id: u64, note: &str| {
+            json!({"id": id, "price": "-12.50", "huge": "123456789012345678901234567890123456789012.25", "day": -1,
+                   "at": "2026-01-01T00:00:00.000001Z", "uid": "cfcd2084-95d5-45ef-a6e7-dff9f98764da", "data": "AP8=",
+                   "doc": "{\"a\": 1.0}", "list": [1, null], "pair": {"a": null, "b": ""}, "ratio": "NaN",
+                   "note": note, "never": null})
+        };
+        let first = create("t", 1, row(1, "日本語"));
+        let second =
+            event("t", 2, "u", row(1, ""), row(2, "__debezium_unavailable_value")) + &create("t", 3, json!({"id": 3}));
+        let (served, piped) = (Copy::new("duckdb"), Copy::new("duckdb"));
+        [&served, &piped].iter().for_each(|copy| copy.write("t.sql", schema));
+        piped.load("--schema t.sql --decimal-handling-mode string", first.clone() + &second).succeeds();
+        let mut command = served.serve_command(&["--schema", "t.sql", "--decimal-handling-mode", "string"]);
+        let server = Server::start(command.env("CDC_FAILPOINT", "after-journal:1"));
+        server.post(first).applied(1);
+        assert!(server.try_send("POST /v1/cdc", &[JSON], second).is_none());
+        server.ended();
+        assert_eq!(served.json("from t order by id"), piped.json("from t order by id"));
+        assert_eq!(served.rows("select id from t order by id"), ["2", "3"]);
+    }
+
+    #[test]
     fn a_journal_is_not_merged_into_another_database() {
         let copy = crashed();
         copy.shell("rm -f copy.duckdb copy.duckdb.wal", "").succeeds();
