@@ -10,6 +10,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from .packages import install
+
 CONDA_PREFIX = Path(__file__).resolve().parents[2] / "target/postgresql"
 
 
@@ -25,8 +27,7 @@ def _programs() -> Path:
                 ["micromamba", "create", "-qy", "-p", CONDA_PREFIX, "-cconda-forge", "postgresql"], check=True
             )
         else:
-            install = "apt-get update -qq && DEBIAN_FRONTEND=noninteractive apt-get install -qqy postgresql"
-            subprocess.run(["sudo"] * (os.geteuid() != 0) + ["sh", "-c", install], check=True)
+            install("postgresql")
     return find()[0].parent
 
 

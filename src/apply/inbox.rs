@@ -6,6 +6,11 @@ use std::time::{Duration, Instant};
 use crate::change::Changes;
 use crate::{limits, lock, stop};
 
+/// So much within one wait is a backlog, whose last event comes soonest if commits are few. Unless the user has set the
+/// time, it may then gather for longer.
+const FLOOD_BYTES: usize = 16 * limits::MIB;
+const FLOOD_TIME: Duration = Duration::from_secs(3);
+
 #[derive(Clone, Copy, Debug)]
 pub struct Batching {
     /// The most events in one commit.
@@ -22,7 +27,7 @@ impl Default for Batching {
     fn default() -> Batching {
         Batching {
             events: None,
-            bytes: 192 * limits::MIB,
+            bytes: 224 * limits::MIB,
             time: Duration::from_millis(600),
             pause: Duration::from_millis(100),
         }
@@ -116,6 +121,9 @@ impl<T> Inbox<T> {
                 true if waiting.closed => return None,
                 true => started + stop::CHECK_INTERVAL,
                 false if stop::requested() => started,
+                false if waiting.weight.bytes > FLOOD_BYTES && self.batching.pause < self.batching.time => {
+                    (waiting.first_at + FLOOD_TIME.max(self.batching.time)).min(waiting.last_at + self.batching.pause)
+                }
                 false => (waiting.first_at + self.batching.time).min(waiting.last_at + self.batching.pause),
             };
             let left = due.saturating_duration_since(Instant::now());

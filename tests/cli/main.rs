@@ -20,6 +20,7 @@ mod serve_access;
 mod serve_config;
 mod serve_journal;
 mod serve_support;
+mod stored;
 mod support;
 mod types;
 mod views;

@@ -207,3 +207,35 @@ fn a_kill_at_a_random_moment_loses_nothing() {
         });
     }
 }
+
+#[test]
+fn requests_kills_and_redeliveries_through_serve_give_the_models_tables() {
+    for seed in seeds(3) {
+        on_each_engine(|copy| {
+            let rng = &mut Rng::with_seed(seed);
+            let (source, flags) = (Source::random(rng, 120), KEY_FLAGS.split(' ').collect::<Vec<_>>());
+            let (mut server, mut sent) = (copy.serve(&flags), 0);
+            while sent < source.changes.len() {
+                let until = source.changes.len().min(sent + rng.usize(1..5));
+                server
+                    .post(
+                        source.changes[sent..until]
+                            .iter()
+                            .flatten()
+                            .map(|(_, event)| event.as_str())
+                            .collect::<String>(),
+                    )
+                    .ok();
+                sent = until;
+                if rng.u8(..12) == 0 {
+                    server.signal(rustix::process::Signal::KILL);
+                    server.ended();
+                    server = copy.serve(&flags);
+                    // Debezium goes back to the offset that it last saved.
+                    sent = sent.checked_sub(rng.usize(2..12)).filter(|_| rng.bool()).unwrap_or(sent);
+                }
+            }
+            source.check(copy, seed);
+        });
+    }
+}

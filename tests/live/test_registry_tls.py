@@ -8,6 +8,7 @@ import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import trustme
+
 from conftest import ROOT, Copy
 
 CAPTURE = ROOT / "tests/captured/pg-types-avro"

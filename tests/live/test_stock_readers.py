@@ -9,6 +9,7 @@ from decimal import Decimal
 import duckdb
 import pyarrow as pa
 import pytest
+
 from conftest import ROOT, Copy
 
 TYPES = ["--key", "*=id", ROOT / "tests/captured/pg-types/events.ndjson.gz"]
