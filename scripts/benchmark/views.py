@@ -87,7 +87,7 @@ def commit_seconds(database: Path, schema: Path, bodies: Iterator[bytes], runs: 
 
         def timed(body: bytes) -> float:
             started = time.perf_counter()
-            for path, content, kind in ("/", body, "application/json"), ("/v1/sql", b"SELECT 1", "text/plain"):
+            for path, content, kind in ("/v1/cdc", body, "application/json"), ("/v1/sql", b"SELECT 1", "text/plain"):
                 connection.request("POST", path, content, {"Content-Type": kind})
                 answer = connection.getresponse()
                 said = answer.read()
