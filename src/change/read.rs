@@ -94,8 +94,11 @@ impl<R: BufRead> StreamReader<R> {
             let table = table_of(&stream.schema())?;
             let plain = Arc::new(TableInfo { inputs: Inputs::one("stdin", Some("row")), ..TableInfo::default() });
             finished &= table.is_none();
-            if let Some(json) =
-                stream.schema().metadata().get(super::write::SCHEMA_KEY).filter(|json| **json != self.declared)
+            if let Some(json) = stream
+                .schema()
+                .metadata()
+                .get(super::write::SCHEMA_KEY)
+                .filter(|json| table.is_some() && **json != self.declared)
             {
                 let (file, sql): (String, String) = serde_json::from_str(json).map_err(damaged)?;
                 self.declared.clone_from(json);

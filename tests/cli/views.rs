@@ -129,7 +129,8 @@ fn wrong_sql_is_refused_with_its_line_before_anything_lands() {
 
 #[test]
 fn a_view_waits_for_its_table_and_follows_its_columns() {
-    let schema = "CREATE VIEW whole AS SELECT * FROM t; CREATE VIEW total AS SELECT sum(v) FROM t WHERE id > 0";
+    let schema = "CREATE VIEW whole AS SELECT * FROM t; CREATE VIEW total AS SELECT sum(v) FROM t WHERE id > 0;
+        CREATE VIEW odd AS SELECT v, min(v), coalesce(max(v), NULL), count(*) FROM t GROUP BY v";
     on_each_engine(|copy| {
         load(copy, schema, "").ends(0, &["\"whole\" is waiting"]);
         copy.load("--key id", t(1, Value::Null)).succeeds();
@@ -187,6 +188,7 @@ fn serve_does_not_acknowledge_an_event_that_a_view_fails_on() {
         (1..4).for_each(|id| server.post(t(id, "{\"a\": 1}")).applied(1));
         let answer = server.post(t(4, "not JSON"));
         assert!((400..500).contains(&answer.status) && answer.text().contains("picked"), "{}", answer.text());
+        assert!(!answer.text().contains("not JSON"), "{}", answer.text());
         server.post(t(1, "{\"a\": 2}")).applied(1);
         server.stop();
         assert_eq!(copy.table("picked"), ["1", "1", "2"]);

@@ -11,7 +11,7 @@ const TABLES: &str = "
     CREATE TABLE tags (region INT, tag TEXT);";
 
 /// Each view's name, its number of columns, and its query.
-const VIEWS: [(&str, usize, &str); 26] = [
+const VIEWS: [(&str, usize, &str); 28] = [
     ("filtered", 3, "SELECT status, amount * 2 AS twice, user_id + 1 FROM orders WHERE amount > 3 OR status IS NULL"),
     ("joined", 3, "SELECT u.name, o.id, o.amount FROM users u JOIN orders o ON u.id = o.user_id"),
     ("padded", 3, "SELECT name, status, weight FROM users u LEFT JOIN orders o ON u.id = user_id AND amount > 2"),
@@ -59,6 +59,12 @@ const VIEWS: [(&str, usize, &str); 26] = [
          LEFT JOIN orders o ON o.user_id = u.id GROUP BY tag",
     ),
     ("kinds", 2, "SELECT DISTINCT status, region FROM orders o JOIN users u ON u.id = o.user_id"),
+    (
+        "by_name_and_id",
+        3,
+        "SELECT u.name, u.id, count(DISTINCT status) FROM orders o LEFT JOIN users u ON u.id = user_id GROUP BY 1, 2",
+    ),
+    ("one_each", 3, "SELECT status, id, avg(weight) FROM orders GROUP BY status, id"),
     ("sizes", 1, "SELECT DISTINCT count(*) FROM orders GROUP BY user_id"),
     ("tag_copy", 2, "SELECT * FROM tags"),
     ("upper_names", 2, "SELECT upper(name) AS shout, count(*) FROM users GROUP BY shout"),
@@ -72,19 +78,17 @@ const VIEWS: [(&str, usize, &str); 26] = [
     ("on_copy", 1, "SELECT count(*) FROM tag_copy HAVING count(*) > 3"),
 ];
 
-fn schema() -> String {
-    VIEWS.iter().fold(TABLES.to_owned(), |sql, (name, _, query)| format!("{sql}\nCREATE VIEW {name} AS {query};"))
-}
+type Views<'a> = &'a [(&'a str, usize, &'a str)];
 
 /// A query for the names of the views that differ from their queries, as multisets.
-fn differing() -> String {
+fn differing(views: Views) -> String {
     let check = |(name, width, query): &(&str, usize, &str)| {
         let columns: Vec<_> = (1..=*width).map(|n| n.to_string()).collect();
         let [stored, own] = [name.to_string(), format!("({query})")]
             .map(|rows| format!("SELECT *, count(*) FROM {rows} AS r GROUP BY {}", columns.join(", ")));
         format!("SELECT '{name}' WHERE EXISTS ({stored} EXCEPT {own}) OR EXISTS ({own} EXCEPT {stored})")
     };
-    VIEWS.iter().map(check).collect::<Vec<_>>().join(" UNION ALL ")
+    views.iter().map(check).collect::<Vec<_>>().join(" UNION ALL ")
 }
 
 /// A source with few distinct values, so that rows keep meeting. Its quarters add up exactly even as floats.
@@ -158,12 +162,13 @@ impl Shop {
     }
 }
 
-fn start(copy: &Copy) {
+fn start(copy: &Copy, views: Views) {
+    let declare = |sql, (name, _, query): &(&str, usize, &str)| format!("{sql}\nCREATE VIEW {name} AS {query};");
     copy.write("tables.sql", TABLES);
-    copy.write("all.sql", schema());
+    copy.write("all.sql", views.iter().fold(TABLES.to_owned(), declare));
     copy.shell("cdc apply --schema all.sql --allow-empty", "").succeeds();
     let status = copy.run(&["status"], "").succeeds();
-    assert_eq!(status.text().matches("incremental view").count(), VIEWS.len(), "{}", status.text());
+    assert_eq!(status.text().matches("incremental view").count(), views.len(), "{}", status.text());
 }
 
 /// `CDC_TEST_SEED=7` tries other changes.
@@ -171,34 +176,44 @@ fn seed() -> u64 {
     std::env::var("CDC_TEST_SEED").map_or(1, |seed| seed.parse().unwrap())
 }
 
+fn check_each_commit(copy: &Copy, views: Views, rounds: usize) {
+    start(copy, views);
+    let (server, mut shop) = (copy.serve(&["--schema", "tables.sql"]), Shop::new(seed()));
+    for round in 0..rounds {
+        let events = shop.batch();
+        server.post(&events).ok();
+        assert_eq!(server.rows(&differing(views)), [""; 0], "in round {round}, after:\n{events}");
+    }
+    server.stop();
+}
+
 #[test]
 fn every_view_equals_its_query_after_every_commit() {
-    on_each_engine(|copy| {
-        start(copy);
-        let (server, mut shop) = (copy.serve(&["--schema", "tables.sql"]), Shop::new(seed()));
-        for round in 0..if copy.engine == "sqlite" { 150 } else { 25 } {
-            let events = shop.batch();
-            server.post(&events).ok();
-            assert_eq!(copy.rows(&differing()), [""; 0], "in round {round}, after:\n{events}");
-        }
-        server.stop();
-    });
+    on_each_engine(|copy| check_each_commit(copy, &VIEWS, if copy.engine == "sqlite" { 150 } else { 25 }));
+}
+
+/// DuckDB then finds and deletes the old rows in one statement.
+#[test]
+fn views_that_need_only_the_changed_rows_equal_their_queries() {
+    let names = ["filtered", "joined", "by_status", "summary", "big", "kinds", "tag_copy", "on_summary"];
+    let views: Vec<_> = VIEWS.into_iter().filter(|view| names.contains(&view.0)).collect();
+    check_each_commit(&Copy::new("duckdb"), &views, 40);
 }
 
 #[cfg(feature = "failpoints")]
 #[test]
 fn every_view_equals_its_query_after_crashes() {
     on_each_engine(|copy| {
-        start(copy);
+        start(copy, &VIEWS);
         let mut shop = Shop::new(seed() + 1000);
         for point in ["views:1", "before-commit:2", "after-commit:2", "views:1:error"] {
             let events: String = (0..12).map(|_| shop.change()).collect();
             copy.shell("cdc decode --schema tables.sql > changes.arrow", events).succeeds();
             let crashed = copy.shell(&format!("CDC_FAILPOINT={point} cdc apply < changes.arrow"), "");
             assert_ne!(crashed.status, Some(0), "{point} was not reached");
-            assert_eq!(copy.rows(&differing()), [""; 0], "after a crash at {point}");
+            assert_eq!(copy.rows(&differing(&VIEWS)), [""; 0], "after a crash at {point}");
             copy.shell("cdc apply < changes.arrow", "").succeeds();
-            assert_eq!(copy.rows(&differing()), [""; 0], "after recovering from {point}");
+            assert_eq!(copy.rows(&differing(&VIEWS)), [""; 0], "after recovering from {point}");
         }
     });
 }

@@ -109,7 +109,14 @@ impl Builder<'_> {
             () if state.is_some() || self.earlier.iter().any(|view| view.is(name)) => None,
             () => Some(format!("it reads {name:?}, which cdc did not create, so that others may change it")),
         };
-        Ok(Some((Relation { name: existing.name, columns: existing.columns }, why_not)))
+        Ok(Some((
+            Relation {
+                name: existing.name,
+                key: state.map_or_else(Vec::new, |state| state.key_columns().to_vec()),
+                columns: existing.columns,
+            },
+            why_not,
+        )))
     }
 
     fn no_table(&self, table: &str) -> anyhow::Error {

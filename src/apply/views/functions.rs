@@ -44,11 +44,13 @@ pub fn is_old(function: &Function) -> bool {
 
 pub fn arguments(function: &Function) -> Vec<&Expr> {
     let FunctionArguments::List(list) = &function.args else { return Vec::new() };
-    let expression = |argument| match argument {
-        &FunctionArg::Unnamed(FunctionArgExpr::Expr(ref expr)) => Some(expr),
-        _ => None,
-    };
-    list.args.iter().filter_map(expression).collect()
+    let mut all = Vec::new();
+    for argument in &list.args {
+        if let FunctionArg::Unnamed(FunctionArgExpr::Expr(expr)) = argument {
+            all.push(expr);
+        }
+    }
+    all
 }
 
 pub fn arguments_mut(function: &mut Function) -> Vec<&mut Expr> {
@@ -82,6 +84,10 @@ impl Inspector {
     fn call(&self, expr: &Expr, function: &Function) -> Option<String> {
         let (name, arguments) = (name_of(function), arguments(function));
         let is_ordered = matches!(&function.args, FunctionArguments::List(list) if !list.clauses.is_empty());
+        let is_plain = |argument: &FunctionArg| {
+            matches!(argument, FunctionArg::Unnamed(FunctionArgExpr::Expr(_) | FunctionArgExpr::Wildcard))
+        };
+        let is_unusual = matches!(&function.args, FunctionArguments::List(list) if !list.args.iter().all(is_plain));
         let names_the_clock = |argument: &&Expr| {
             let text = argument.to_string().to_ascii_lowercase();
             ["'now'", "'localtime'", "'utc'"].iter().any(|word| text.contains(word))
@@ -90,6 +96,7 @@ impl Inspector {
         let lacks_a_time = arguments.len() <= usize::from(name == "strftime");
         match () {
             () if function.over.is_some() => Some("it has a window function".to_owned()),
+            () if is_unusual => Some(format!("it has the call {function}")),
             () if is_ordered || !function.within_group.is_empty() => Some(format!("it orders the input of {name}()")),
             () if self.is_sqlite
                 && is_among(CALENDAR, &name)

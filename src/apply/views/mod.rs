@@ -262,6 +262,16 @@ fn failed(view: &View, error: anyhow::Error) -> anyhow::Error {
     let message = error.to_string();
     let message = message.lines().next().unwrap_or_default();
     let message = message.split(" in SELECT ").next().unwrap_or_default();
+    // What DuckDB says of a row that it fails on goes on with the row's value, which is not to be logged.
+    let is_about_a_row =
+        message.split_once(" Error: ").is_some_and(|(kind, _)| !["Binder", "Catalog", "Parser"].contains(&kind));
+    let message = match message.split_once(": ").filter(|_| is_about_a_row) {
+        Some((kind, rest)) => {
+            let words = rest.split(' ').take_while(|word| word.chars().all(|c| c.is_ascii_alphabetic()));
+            format!("{kind}: {}", words.take(4).collect::<Vec<_>>().join(" "))
+        }
+        None => message.to_owned(),
+    };
     fault!(
         Input, "{}: {message}", view.about();
         "mend the view's SQL, or declare the columns that it reads; DROP VIEW in --schema removes a view"

@@ -34,6 +34,8 @@ pub enum Work {
 #[derive(Clone, Debug, Default)]
 pub struct Groups {
     pub keys: Vec<Term>,
+    /// How many of the keys, from the first, a touched group is found by. The rest follow from those.
+    pub sought: usize,
     /// The stored column that holds each key.
     pub key_columns: Vec<String>,
     pub totals: Vec<Total>,
@@ -71,6 +73,11 @@ pub fn total_name(index: usize) -> String {
 }
 
 impl Groups {
+    /// The positions in the FROM clause that the sought keys read.
+    pub fn reads(&self) -> u64 {
+        self.keys[..self.sought].iter().fold(0, |reads, key| reads | key.reads)
+    }
+
     /// The keys and the totals under their names.
     pub fn select_list(&self) -> Vec<String> {
         let keys = self.keys.iter().enumerate().map(|(n, key)| format!("{} AS {}", key.sql, key_name(n)));
@@ -126,7 +133,9 @@ impl Stage {
             Work::Groups(groups) => {
                 indexes.push((self.table.clone(), groups.key_columns.iter().map(|name| quote(name)).collect()));
                 if groups.totals.iter().any(|total| !matches!(total.merge, Merge::Add | Merge::AddExactly)) {
-                    indexes.extend(positions.map(|position| index(position, groups.keys.iter().collect())));
+                    indexes.extend(
+                        positions.map(|position| index(position, groups.keys[..groups.sought].iter().collect())),
+                    );
                 }
             }
         }
@@ -178,6 +187,10 @@ fn next_keys(shape: &mut Shape) -> Option<Vec<Expr>> {
 
 /// Takes the keys and aggregates out of the select list and HAVING, which then read the table of groups.
 fn group(shape: &mut Shape, keys: &[Expr]) -> Read<Groups> {
+    let terms: Vec<_> = keys.iter().map(|key| shape.terms.value(key)).collect();
+    let (implied, sought): (Vec<_>, Vec<_>) =
+        keys.iter().partition(|key| shape.source.follows_from(&shape.terms.value(key), &terms));
+    let keys = [&sought[..], &implied].concat();
     let mut grouper = Grouper {
         inner: &shape.terms,
         outer: Terms::new(shape.terms.is_sqlite),
@@ -201,6 +214,7 @@ fn group(shape: &mut Shape, keys: &[Expr]) -> Read<Groups> {
     let regroups =
         |merge: &Merge| *merge == Merge::Never || (scans_anyway && matches!(merge, Merge::Least | Merge::Greatest));
     grouper.groups.is_running = !merges.iter().any(regroups);
+    grouper.groups.sought = if grouper.groups.is_running { keys.len() } else { sought.len() };
     if grouper.groups.is_running {
         grouper.total("count(*)".to_owned(), "BIGINT", Merge::Add);
     }

@@ -33,6 +33,7 @@ pub fn unsupported<T>(why: impl Into<String>) -> Read<T> {
 #[derive(Clone, Debug)]
 pub struct Relation {
     pub name: String,
+    pub key: Vec<String>,
     /// Each column's name, its SQL type, and the type that this stands for.
     pub columns: Vec<(String, String, Option<Type>)>,
 }
@@ -159,7 +160,12 @@ impl Scope<'_> {
         }
         let name = given.as_ref().map_or_else(|| last_name(name), |given| given.name.value.clone());
         self.tables.push(Named { name, relation, merged: Vec::new() });
-        self.shape.source.inputs.push(Input { table: relation.name.clone(), is_outer, ..Input::default() });
+        self.shape.source.inputs.push(Input {
+            table: relation.name.clone(),
+            key: relation.key.clone(),
+            is_outer,
+            ..Input::default()
+        });
         let on = match constraint {
             JoinConstraint::None => return Ok(()),
             JoinConstraint::On(on) => self.resolve(on)?,

@@ -20,6 +20,7 @@ pub struct Source {
 #[derive(Clone, Debug, Default)]
 pub struct Input {
     pub table: String,
+    pub key: Vec<String>,
     /// It is on the right of a LEFT JOIN.
     pub is_outer: bool,
     pub on: Option<Term>,
@@ -106,16 +107,37 @@ impl Source {
         moment: Moment,
     ) -> Result<Vec<Probe>> {
         let [position] = self.positions(table)[..] else { return self.probes(engine, table, delta, moment) };
-        let needed = (u64::BITS - (reads | self.filter.as_ref().map_or(0, |f| f.reads)).leading_zeros()) as usize;
-        // An inner join is a filter too, and a term may fail on the rows that it keeps out.
-        let last_inner = self.inputs.iter().rposition(|input| !input.is_outer).unwrap_or(0);
-        let needed = needed.max(last_inner + 1);
+        let needed = self.needed_for(reads);
         let front = Source { inputs: self.inputs[..needed.max(position + 1)].to_vec(), ..self.clone() };
         match moment {
             _ if needed > position => front.probes(engine, table, delta, moment),
             Moment::Before => Ok(vec![front.joined(position, delta)]),
             Moment::After => Ok(Vec::new()),
         }
+    }
+
+    /// How many tables, from the left, decide the values of terms that read the positions `reads`.
+    fn needed_for(&self, reads: u64) -> usize {
+        let reads = reads | self.filter.as_ref().map_or(0, |filter| filter.reads);
+        // An inner join is a filter too, and a term may fail on the rows that it keeps out.
+        let last_inner = self.inputs.iter().rposition(|input| !input.is_outer).unwrap_or(0);
+        ((u64::BITS - reads.leading_zeros()) as usize).max(last_inner + 1)
+    }
+
+    /// Whether the probes for such terms read `table` itself, and not just its delta.
+    pub fn probes_read(&self, table: &str, reads: u64) -> bool {
+        let [position] = self.positions(table)[..] else { return true };
+        self.inputs[position].is_outer && self.needed_for(reads) > position
+    }
+
+    /// Whether a term follows from others, because those hold the whole key of the one table that it reads.
+    pub fn follows_from(&self, term: &Term, others: &[Term]) -> bool {
+        let position = term.reads.trailing_zeros() as usize;
+        let Some(input) = self.inputs.get(position).filter(|_| term.reads.is_power_of_two()) else { return false };
+        let key: Vec<_> = input.key.iter().map(|name| format!("{}.{}", alias(position), quote(name))).collect();
+        let is = |term: &Term, column: &String| term.sql.eq_ignore_ascii_case(column);
+        (!key.is_empty() && !key.iter().any(|column| is(term, column)))
+            && key.iter().all(|column| others.iter().any(|other| is(other, column)))
     }
 
     /// The joined rows that hold a row of `delta`.

@@ -27,12 +27,19 @@ impl Stage {
         quote(&format!("_cdc_pending_{}", self.table))
     }
 
+    /// Whether [`Stage::observe`] needs to see `table` as it was before a write.
+    pub fn looks_back_at(&self, table: &str) -> bool {
+        match &self.work {
+            Work::Groups(groups) if !groups.is_running => self.source.probes_read(table, groups.reads()),
+            _ => self.source.probes_read(table, u64::MAX),
+        }
+    }
+
     /// The queries for what a write to `table` adds to the pending table.
     pub fn observe(&self, engine: &mut dyn Engine, table: &str, delta: &str, moment: Moment) -> Result<Vec<String>> {
         if let Work::Groups(groups @ Groups { is_running: false, .. }) = &self.work {
-            let reads = groups.keys.iter().fold(0, |reads, key| reads | key.reads);
-            let keys = list(groups.select_list().into_iter().take(groups.keys.len()).chain([format!("1 AS {SIGN}")]));
-            let probes = self.source.probes_for(reads, engine, table, delta, moment)?;
+            let keys = list(groups.select_list().into_iter().take(groups.sought).chain([format!("1 AS {SIGN}")]));
+            let probes = self.source.probes_for(groups.reads(), engine, table, delta, moment)?;
             return Ok(probes.iter().map(|probe| format!("SELECT DISTINCT {keys} {}", probe.rows)).collect());
         }
         let query = |probe: &super::source::Probe| match &self.work {
@@ -124,13 +131,17 @@ impl Stage {
     /// The conditions that a stored row is of a pending group.
     fn pending_groups(&self, engine: &mut dyn Engine, groups: &Groups) -> Result<Vec<String>> {
         let pair = |(n, column): (usize, &String)| (format!("{}.{}", quote(&self.table), quote(column)), key_name(n));
-        among(engine, &groups.key_columns.iter().enumerate().map(pair).collect::<Vec<_>>(), &self.pending())
+        among(
+            engine,
+            &groups.key_columns[..groups.sought].iter().enumerate().map(pair).collect::<Vec<_>>(),
+            &self.pending(),
+        )
     }
 
     /// Adds to `delta` the rows of the groups whose keys are in `touched`, worked out from the inputs.
     fn regroup(&self, engine: &mut dyn Engine, groups: &Groups, touched: &str, delta: &str) -> Result<()> {
         let pairs = |reads: u64| {
-            let keys = groups.keys.iter().enumerate().filter(|(_, key)| key.reads & !reads == 0);
+            let keys = groups.keys[..groups.sought].iter().enumerate().filter(|(_, key)| key.reads & !reads == 0);
             keys.map(|(n, key)| (key.sql.clone(), key_name(n))).collect::<Vec<_>>()
         };
         // A query with no keys has a row even where it reads none.
@@ -146,7 +157,7 @@ impl Stage {
                 let (table, name, condition) =
                     (quote(&input.table), alias(position), among(engine, &own, touched)?.concat());
                 narrowed.push((position, format!("(SELECT * FROM {table} AS {name} WHERE {condition})")));
-                is_enough |= own.len() == groups.keys.len();
+                is_enough |= own.len() == groups.sought;
             }
         }
         let conditions = if is_enough { vec!["TRUE".to_owned()] } else { among(engine, &pairs(u64::MAX), touched)? };

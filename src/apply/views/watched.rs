@@ -6,7 +6,7 @@ use anyhow::Result;
 use arrow::array::{ArrayRef, Int32Array};
 
 use super::Views;
-use super::sql::{SIGN, among, create_delta};
+use super::sql::{SIGN, among, create_delta, is_sqlite};
 use crate::change::ColumnDef;
 use crate::engine::{Columns, Engine, EngineKind, Existing, Readers, Table, list, row_count};
 use crate::quote;
@@ -53,18 +53,25 @@ impl Watched<'_> {
             &read,
             rows.iter().map(|part| (read.iter().map(|at| part[*at].clone()).collect(), row_count(part))),
         )?;
-        if count(keys) > 0 {
-            let key = self.stage(KEYS, table, &table.by, keys.iter().map(|part| (part.clone(), row_count(part))))?;
-            let pairs: Vec<_> = key.into_iter().map(|name| (format!("stored.{name}"), name)).collect();
-            let old = list(names.into_iter().chain(["-1".to_owned()]));
-            for found in among(self.engine, &pairs, KEYS)? {
-                let table = quote(&table.name);
-                self.engine
-                    .execute(&format!("INSERT INTO {DELTA} SELECT {old} FROM {table} AS stored WHERE {found}"))?;
-            }
-            self.engine.execute(&format!("DROP TABLE {KEYS}"))?;
+        if count(keys) == 0 {
+            return self.views.around(self.engine, self.table, DELTA, write);
         }
-        self.views.around(self.engine, self.table, DELTA, write)
+        let key = self.stage(KEYS, table, &table.by, keys.iter().map(|part| (part.clone(), row_count(part))))?;
+        let pairs: Vec<_> = key.into_iter().map(|name| (format!("stored.{name}"), name)).collect();
+        let (name, old) = (quote(&table.name), list(names.into_iter().chain(["-1".to_owned()])));
+        // DuckDB would scan the table once to find the old rows, and again to delete them.
+        let at_once = !is_sqlite(self.engine)
+            && !self.views.readers(self.table).any(|(_, stage)| stage.looks_back_at(self.table));
+        for found in among(self.engine, &pairs, KEYS)? {
+            self.engine.execute(&match at_once {
+                true => format!("WITH _cdc_gone AS (DELETE FROM {name} AS stored WHERE {found} RETURNING {old}) INSERT INTO {DELTA} FROM _cdc_gone"),
+                false => format!("INSERT INTO {DELTA} SELECT {old} FROM {name} AS stored WHERE {found}"),
+            })?;
+        }
+        self.engine.execute(&format!("DROP TABLE {KEYS}"))?;
+        self.views.around(self.engine, self.table, DELTA, |engine| {
+            if at_once { engine.append(table, rows) } else { write(engine) }
+        })
     }
 
     /// Puts some columns of a table's rows in a temporary table, as rows that come. Returns the columns' names.
