@@ -5,10 +5,13 @@ use serde_json::{Value, json};
 use crate::serve_support::Server;
 use crate::support::*;
 
-pub const SHOP: &str = "
-CREATE TABLE users (id INTEGER NOT NULL PRIMARY KEY, name VARCHAR(100) NOT NULL, email VARCHAR(100) NOT NULL, created_at TIMESTAMP);
-CREATE TABLE orders (order_id INTEGER NOT NULL PRIMARY KEY, user_id INTEGER NOT NULL, amount DECIMAL(10, 2) NOT NULL, created_at TIMESTAMP);
-CREATE VIEW user_orders AS SELECT u.name, u.email, o.order_id, o.amount, o.created_at FROM users u JOIN orders o ON u.id = o.user_id;
+const SHOP: &str = "
+CREATE TABLE users (id INTEGER NOT NULL PRIMARY KEY, name VARCHAR(100) NOT NULL, email VARCHAR(100) NOT NULL,
+  created_at TIMESTAMP);
+CREATE TABLE orders (order_id INTEGER NOT NULL PRIMARY KEY, user_id INTEGER NOT NULL, amount DECIMAL(10, 2) NOT NULL,
+  created_at TIMESTAMP);
+CREATE VIEW user_orders AS SELECT u.name, u.email, o.order_id, o.amount, o.created_at
+  FROM users u JOIN orders o ON u.id = o.user_id;
 CREATE VIEW user_totals AS SELECT u.name, COUNT(*) as order_count, SUM(o.amount) as total_amount
   FROM users u JOIN orders o ON u.id = o.user_id GROUP BY u.name;
 CREATE VIEW user_order_summary AS SELECT u.id, u.name, COUNT(*) as order_count, SUM(o.amount) as total_spent,
@@ -16,11 +19,11 @@ CREATE VIEW user_order_summary AS SELECT u.id, u.name, COUNT(*) as order_count, 
 
 const T: &str = "CREATE TABLE t (id INT PRIMARY KEY, v INT);\n";
 
-pub fn user(id: u64, name: &str) -> String {
+fn user(id: u64, name: &str) -> String {
     create("users", id, json!({"id": id, "name": name, "email": "e", "created_at": null}))
 }
 
-pub fn order(id: u64, user: u64, amount: f64) -> String {
+fn order(id: u64, user: u64, amount: f64) -> String {
     create("orders", id, json!({"order_id": id, "user_id": user, "amount": amount, "created_at": null}))
 }
 
@@ -75,7 +78,8 @@ fn other_queries_become_ordinary_views_and_say_why() {
     let schema = format!(
         "{T}CREATE VIEW ranked AS SELECT id, rank() OVER (ORDER BY v) FROM t;
         CREATE VIEW timed AS SELECT id, now() IS NULL FROM t;
-        CREATE VIEW counted(n) AS WITH RECURSIVE c(n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM c WHERE n < 2) SELECT n FROM c;
+        CREATE VIEW counted(n) AS
+          WITH RECURSIVE c(n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM c WHERE n < 2) SELECT n FROM c;
         CREATE VIEW above AS SELECT count(*) FROM ranked;
         CREATE VIEW kept AS SELECT v FROM public.t;"
     );
@@ -136,6 +140,7 @@ fn a_view_waits_for_its_table_and_follows_its_columns() {
         copy.load("--key id", t(1, Value::Null)).succeeds();
         copy.load("", t(2, Value::Null)).succeeds();
         assert_eq!(copy.rows("SELECT count(*) FROM total"), ["1"]);
+        assert_eq!(copy.rows("SELECT name FROM pragma_table_info('odd') WHERE type LIKE '%NULL%'"), [""; 0]);
         copy.load("", t(3, 2)).succeeds();
         copy.load("", create("t", 4, json!({"id": 4, "v": 0.5, "more": "x"}))).succeeds();
         copy.load("", delete("t", 5, json!({"id": 1}))).succeeds();
@@ -211,5 +216,34 @@ fn a_spicepod_s_views_are_kept_with_their_datasets() {
         server.stop();
         copy.write("twice.sql", "SELECT v FROM nope");
         copy.run(&["serve", "--config", "spicepod.yaml", "--check"], "").fails(&["spicepod.yaml:5", "\"nope\""]);
+    });
+}
+
+#[test]
+fn an_aggregate_compares_in_sqlite_as_it_does_in_the_query() {
+    let (copy, query) = (&Copy::new("sqlite"), "SELECT id FROM t GROUP BY id HAVING max(v) >= '2024'");
+    let schema = format!("CREATE TABLE t (id INT PRIMARY KEY, v DATE); CREATE VIEW late AS {query}");
+    load(copy, &schema, t(1, "2023-05-01") + &t(2, "2024-05-01")).succeeds();
+    assert_eq!([copy.table("late"), copy.rows(query)], [["2"], ["2"]]);
+}
+
+#[cfg(feature = "kafka")]
+#[test]
+fn kafka_consume_keeps_views_current_by_itself_and_through_a_pipe() {
+    use crate::kafka_support::{Kafka, key};
+    on_each_engine(|copy| {
+        let kafka = Kafka::new(&[("users", 1), ("orders", 2)]);
+        let flags = "-t users -t orders";
+        copy.write("s.sql", SHOP);
+        kafka.send("users", 0, &key(1), &user(1, "ann"));
+        kafka.send("orders", 0, r#"{"order_id": 1}"#, &order(1, 1, 0.1));
+        let stream = kafka.read(copy, &format!("{flags} --schema s.sql")).succeeds().stdout;
+        copy.run(&["apply"], stream).succeeds();
+        assert_eq!(copy.table("user_totals"), ["ann,1,0.10"]);
+        kafka.send("orders", 1, r#"{"order_id": 2}"#, &order(2, 1, 0.2));
+        kafka.consume(copy, flags).succeeds();
+        assert_eq!(copy.table("user_totals"), ["ann,2,0.30"]);
+        assert_eq!(copy.table("user_order_summary"), ["1,ann,2,0.30,"]);
+        assert_eq!(copy.table("user_orders"), ["ann,e,1,0.10,", "ann,e,2,0.20,"]);
     });
 }

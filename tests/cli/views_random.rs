@@ -19,7 +19,8 @@ const VIEWS: [(&str, usize, &str); 28] = [
     (
         "chained",
         3,
-        "SELECT o.id, u.name, t.tag FROM orders o LEFT JOIN users u ON u.id = o.user_id LEFT JOIN tags t USING (region)",
+        "SELECT o.id, u.name, t.tag FROM orders o LEFT JOIN users u ON u.id = o.user_id
+         LEFT JOIN tags t USING (region)",
     ),
     ("ranged", 2, "SELECT u.id, tag FROM users u, tags t WHERE u.region < t.region"),
     ("bosses", 2, "SELECT a.name, b.name AS boss FROM users a LEFT JOIN users b ON a.boss = b.id"),
@@ -44,7 +45,8 @@ const VIEWS: [(&str, usize, &str); 28] = [
     (
         "big",
         2,
-        "SELECT name, sum(amount * region) FROM users u JOIN orders o ON u.id = user_id GROUP BY name HAVING sum(amount) > 5",
+        "SELECT name, sum(amount * region) FROM users u JOIN orders o ON u.id = user_id GROUP BY name
+         HAVING sum(amount) > 5",
     ),
     (
         "by_owner",
@@ -184,6 +186,7 @@ fn check_each_commit(copy: &Copy, views: Views, rounds: usize) {
         server.post(&events).ok();
         assert_eq!(server.rows(&differing(views)), [""; 0], "in round {round}, after:\n{events}");
     }
+    assert_eq!(server.rows(&differing(&[("tag_copy", 2, "SELECT 9, 'none'")])), ["tag_copy"]);
     server.stop();
 }
 

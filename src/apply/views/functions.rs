@@ -7,22 +7,25 @@ use sqlparser::ast::{
 };
 
 /// The functions that every SQLite since 3.9 has, so that an index on them leaves the file open to old clients.
-const OLD: &str = "abs coalesce date datetime hex ifnull instr julianday length lower ltrim nullif replace round rtrim \
-    strftime substr time trim upper";
+const OLD: &str = "\
+    abs coalesce date datetime hex ifnull instr julianday length lower ltrim nullif replace round rtrim strftime \
+    substr time trim upper";
 
 /// The other functions of either engine that depend on their arguments alone.
-const PURE: &str = "acos array_contains array_length array_to_string ascii asin atan atan2 base64 bit_length cardinality \
-    cbrt ceil ceiling char char_length character_length chr concat concat_ws contains cos cot date_add date_diff \
-    date_part date_sub date_trunc datediff datepart datetrunc day dayname dayofmonth dayofweek dayofyear degrees \
-    ends_with epoch epoch_ms epoch_ns epoch_us exp floor format from_base64 gcd glob greatest hour if iif isfinite isinf \
-    isnan isodow isoyear json json_array json_array_length json_extract json_extract_string json_keys json_object \
+const PURE: &str = "\
+    acos array_contains array_length array_to_string ascii asin atan atan2 base64 bit_length cardinality cbrt ceil \
+    ceiling char char_length character_length chr concat concat_ws contains cos cot date_add date_diff date_part \
+    date_sub date_trunc datediff datepart datetrunc day dayname dayofmonth dayofweek dayofyear degrees ends_with \
+    epoch epoch_ms epoch_ns epoch_us exp floor format from_base64 gcd glob greatest hour if iif isfinite isinf isnan \
+    isodow isoyear json json_array json_array_length json_extract json_extract_string json_keys json_object \
     json_quote json_type json_valid json_value last_day lcase lcm least left len levenshtein like list_contains \
     list_extract list_has list_sort list_value ln log log10 log2 lpad make_date make_time make_timestamp map_extract \
-    map_keys map_values md5 microsecond millisecond minute mod month monthname octet_length pi position pow power prefix \
-    printf quarter quote radians regexp_extract regexp_full_match regexp_matches regexp_replace repeat reverse right \
-    round_even rpad second sha1 sha256 sign sin split_part sqrt starts_with str_split string_split strip_accents strlen \
-    strpos strptime struct_extract substring suffix tan time_bucket timediff timezone to_base64 to_json to_timestamp \
-    translate trunc try_strptime typeof ucase unhex unicode unixepoch week weekday weekofyear year yearweek";
+    map_keys map_values md5 microsecond millisecond minute mod month monthname octet_length pi position pow power \
+    prefix printf quarter quote radians regexp_extract regexp_full_match regexp_matches regexp_replace repeat reverse \
+    right round_even rpad second sha1 sha256 sign sin split_part sqrt starts_with str_split string_split \
+    strip_accents strlen strpos strptime struct_extract substring suffix tan time_bucket timediff timezone to_base64 \
+    to_json to_timestamp translate trunc try_strptime typeof ucase unhex unicode unixepoch week weekday weekofyear \
+    year yearweek";
 
 /// SQLite's functions that read the clock when they are given no time, or the time `now`.
 const CALENDAR: &str = "date datetime julianday strftime time timediff unixepoch";

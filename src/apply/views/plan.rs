@@ -303,9 +303,14 @@ impl Grouper<'_> {
             }
             _ => column(self.total(of(&name), "", merge), "", None),
         };
-        // SQLite holds a sum of many digits as text, which would compare as greater than any number.
-        let is_digits = self.inner.is_sqlite && name == "sum" && term.exact.is_some();
-        self.outer.admit(if is_digits { format!("({} + 0)", term.sql) } else { term.sql.clone() }, term)
+        let operand = match self.inner.is_sqlite {
+            // A sum of many digits is held as text, which would compare as greater than any number.
+            true if name == "sum" && term.exact.is_some() => format!("({} + 0)", term.sql),
+            // A column converts what it is compared with to its own type, and an aggregate does not.
+            true => format!("(+{})", term.sql),
+            false => term.sql.clone(),
+        };
+        self.outer.admit(operand, term)
     }
 }
 

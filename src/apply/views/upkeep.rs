@@ -2,6 +2,7 @@
 //! end of the transaction this becomes a delta of its own rows, which is written and passed on to the stages after it.
 
 use anyhow::Result;
+use arrow::array::AsArray;
 
 use super::plan::{Groups, Merge, ROW_COUNT, Stage, Total, Work, key_name, total_name};
 use super::source::Moment;
@@ -9,6 +10,7 @@ use super::sql::{SIGN, among, create_delta, group_by, is_sqlite, weigh};
 use super::terms::alias;
 use crate::engine::{Engine, all_of, list};
 use crate::quote;
+use crate::value::Type;
 
 /// The keys of the groups that are to be worked out again.
 const DIRTY: &str = "_cdc_dirty";
@@ -16,10 +18,13 @@ const DIRTY: &str = "_cdc_dirty";
 impl Stage {
     pub fn create(&self, engine: &mut dyn Engine) -> Result<()> {
         let (table, query) = (quote(&self.table), self.query(&self.source.rows(&[], &[])));
+        let mut types: Vec<_> = self.columns.iter().map(|(_, declared)| declared.clone()).collect();
         if !is_sqlite(engine) {
-            return engine.execute(&format!("CREATE TABLE {table} AS {query}"));
+            let own = engine.read(&format!("SELECT column_type FROM (DESCRIBE {query})"), &[Type::Text])?;
+            // Older clients have no column type for a bare NULL.
+            types = own[0].as_string::<i32>().iter().flatten().map(|ty| ty.replace("\"NULL\"", "INTEGER")).collect();
         }
-        let columns = list(self.columns.iter().map(|(name, declared)| format!("{} {declared}", quote(name))));
+        let columns = list(self.names().iter().zip(types).map(|(name, ty)| format!("{name} {ty}")));
         engine.execute(&format!("CREATE TABLE {table} ({columns}); INSERT INTO {table} {query}"))
     }
 

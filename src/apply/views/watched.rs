@@ -64,7 +64,10 @@ impl Watched<'_> {
             && !self.views.readers(self.table).any(|(_, stage)| stage.looks_back_at(self.table));
         for found in among(self.engine, &pairs, KEYS)? {
             self.engine.execute(&match at_once {
-                true => format!("WITH _cdc_gone AS (DELETE FROM {name} AS stored WHERE {found} RETURNING {old}) INSERT INTO {DELTA} FROM _cdc_gone"),
+                true => format!(
+                    "WITH _cdc_gone AS (DELETE FROM {name} AS stored WHERE {found} RETURNING {old})
+                     INSERT INTO {DELTA} FROM _cdc_gone"
+                ),
                 false => format!("INSERT INTO {DELTA} SELECT {old} FROM {name} AS stored WHERE {found}"),
             })?;
         }

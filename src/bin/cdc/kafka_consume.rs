@@ -154,7 +154,7 @@ pub fn run(args: Args) -> Result<()> {
         })
     };
     let Some(path) = args.db else {
-        let mut stream = StreamWriter::new(arrow_stdout()?);
+        let mut stream = StreamWriter::new(arrow_stdout()?).declaring(&rules.declared);
         consume(None, kafka::FLUSHES, &mut |changes| stream.write(changes))?;
         return stream.finish().map(drop);
     };
