@@ -36,7 +36,7 @@ impl KafkaSource {
         rules.modes.time = rules.modes.time.or(input.modes.time);
         if input.options.topics.names.len() > 1 {
             let shard = |topic: &String| TableFlag { from: Some(topic.clone()), name: name.to_owned() };
-            rules.tables = input.options.topics.names.iter().map(shard).collect();
+            rules.tables.extend(input.options.topics.names.iter().map(shard));
         }
         (settings.rules, settings.envelope) = (Arc::new(rules), input.envelope);
         if let Some(registry) = &input.registry {

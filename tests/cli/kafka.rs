@@ -41,6 +41,22 @@ fn the_key_comes_from_the_message_and_a_restart_goes_on_from_the_stored_offsets(
 }
 
 #[test]
+fn a_tombstone_that_opens_a_run_is_read_as_the_events_before_it_were() {
+    let (copy, kafka) = (&Copy::new("duckdb"), Kafka::new(&[("shop.app.docs", 1)]));
+    let source = json!({"connector": "mongodb", "db": "app", "collection": "docs"});
+    let key = |id: u64| json!({"id": id.to_string()}).to_string();
+    for id in 1..=3 {
+        let after = json!({"_id": id}).to_string();
+        kafka.send("shop.app.docs", 0, &key(id), &json!({"after": after, "source": source, "op": "c"}).to_string());
+    }
+    kafka.send("shop.app.docs", 0, &key(1), &json!({"after": null, "source": source, "op": "d"}).to_string());
+    kafka.consume(copy, "-t shop.app.docs").succeeds();
+    [1, 2].into_iter().for_each(|id| kafka.send("shop.app.docs", 0, &key(id), ""));
+    kafka.consume(copy, "-t shop.app.docs").ends(0, &["applied 1 event "]);
+    assert_eq!(copy.rows("select _id from docs"), ["3"]);
+}
+
+#[test]
 fn keys_and_values_are_counted_as_the_bytes_consumed() {
     let (copy, kafka) = (&Copy::new("sqlite"), Kafka::new(&[("log", 1)]));
     kafka.send("log", 0, "abc", r#"{"n":1}"#);
@@ -270,21 +286,23 @@ fn a_topic_of_the_same_name_in_another_cluster_is_refused() {
 }
 
 #[test]
-fn a_broker_that_goes_away_is_waited_for() {
+fn a_broker_that_falls_silent_is_waited_for() {
     let (copy, kafka) = (&Copy::new("sqlite"), Kafka::new(&[(T, 1)]));
     kafka.upsert(T, 0, 1, "a");
     let mut running = kafka.follow(copy, &["-t", T]);
     let said = std::io::BufReader::new(running.0.as_mut().unwrap().stderr.take().unwrap());
     let mut said = std::io::BufRead::lines(said).map(Result::unwrap);
+    let delay = |seconds| kafka.mock.broker_round_trip_time(1, std::time::Duration::from_secs(seconds)).unwrap();
     await_rows(copy, "t", &["1,a"]);
-    kafka.mock.broker_down(1).unwrap();
+    delay(3600);
     assert!(said.any(|line| line.contains("waiting for Kafka")));
-    kafka.mock.broker_up(1).unwrap();
+    delay(0);
     kafka.upsert(T, 0, 2, "b");
     kafka.flush();
     await_rows(copy, "t", &["1,a", "2,b"]);
 
-    kafka.mock.broker_down(1).unwrap();
+    assert!(said.any(|line| line.contains("answers again")));
+    delay(3600);
     assert!(said.any(|line| line.contains("waiting for Kafka")));
     running.stop().succeeds();
 }

@@ -140,7 +140,7 @@ fn felderas_inputs_fill_the_tables_of_the_schema() {
     on_each_engine(|copy| {
         let kafka = Kafka::new(&[("dbserver1.public.orders", 1)]);
         send_orders(&kafka);
-        copy.write("schema.sql", ORDERS);
+        copy.write("schema.sql", format!("{ORDERS}; CREATE VIEW n AS SELECT COUNT(*) AS orders FROM orders"));
         let config = r#"inputs:
   orders:
     stream: orders
@@ -163,6 +163,7 @@ fn felderas_inputs_fill_the_tables_of_the_schema() {
         let server = serve(copy, &kafka, &config.replace("BROKERS", &kafka.brokers), &["--schema", "schema.sql"]);
         await_ready(&server);
         server.stop();
+        assert_eq!(copy.rows("select * from n"), ["1"]);
         let rows = copy.json("select * from orders where amount = 1234 and created_at > '2023-03-15'");
         assert_eq!(rows[0].as_object().unwrap().keys().collect::<Vec<_>>(), ["order_id", "amount", "created_at"]);
         assert_eq!(

@@ -91,8 +91,8 @@ impl Fetched<'_> {
         (!topic.is_null()).then(|| unsafe { CStr::from_ptr(sys::rd_kafka_topic_name(topic)) }.to_str().ok())?
     }
 
-    pub fn has_topic_of(&self, other: &Fetched) -> bool {
-        self.fields().rkt == other.fields().rkt
+    pub fn has_partition_of(&self, other: &Fetched) -> bool {
+        self.fields().rkt == other.fields().rkt && self.partition() == other.partition()
     }
 
     pub fn partition(&self) -> i32 {

@@ -137,7 +137,7 @@ impl Reader {
     fn decode(&mut self, fetched: &[Fetched]) -> Result<Changes> {
         let (mut changes, mut bytes) = (Changes::default(), 0);
         let go_together = |a: &Fetched, b: &Fetched| {
-            let together = a.is_message() && b.is_message() && a.has_topic_of(b) && bytes + b.size() <= CHUNK_BYTES;
+            let together = a.is_message() && b.is_message() && a.has_partition_of(b) && bytes + b.size() <= CHUNK_BYTES;
             bytes = if together { bytes + b.size() } else { 0 };
             together
         };

@@ -16,6 +16,10 @@ use crate::change::{Changes, Feed, Progress};
 use crate::decode::{Decoder, History, Message, Settings};
 use crate::{fault, report};
 
+/// A tombstone says nothing of its table, and is read by the events before it. So reading starts this many offsets
+/// early, where the partition still has them.
+const REREAD_OFFSETS: i64 = 16;
+
 pub struct Topic {
     name: String,
     decoder: Decoder,
@@ -28,6 +32,8 @@ pub struct Topic {
 struct Partition {
     /// Where the database stands, which is before the first fetch only if lost offsets are skipped.
     start: i64,
+    /// Where fetching begins. What is before `next` is decoded, and dropped.
+    first: i64,
     next: i64,
     end: i64,
     /// The end that it had when partitions were last added.
@@ -89,7 +95,8 @@ impl Topic {
             let start = resumed.or(wanted[index]).unwrap_or(end);
             let next = self.first_fetch(number, start, earliest..end, options.skip_lost)?;
             let is_late = was_read && resumed.is_none();
-            self.partitions.insert(number, Partition { start, next, end, goal: end, is_late, news: None });
+            let first = earliest.max(next - REREAD_OFFSETS);
+            self.partitions.insert(number, Partition { start, first, next, end, goal: end, is_late, news: None });
         }
         if self.partitions.values().any(|partition| partition.is_late) {
             report::warning(&format!(
@@ -141,7 +148,7 @@ impl Topic {
         let mut list = TopicPartitionList::new();
         for (number, partition) in &mut self.partitions {
             if !self.feed.starts.contains_key(number) && (older_are_done || !partition.is_late) {
-                list.add_partition_offset(&self.name, *number, Offset::Offset(partition.next))?;
+                list.add_partition_offset(&self.name, *number, Offset::Offset(partition.first))?;
                 Arc::make_mut(&mut self.feed).starts.insert(*number, partition.start);
                 partition.news.get_or_insert_default();
             }
@@ -160,8 +167,23 @@ impl Topic {
         self.partitions.values().all(|own| own.next >= own.end)
     }
 
-    /// Decodes messages of this topic.
+    /// Decodes messages of one of its partitions.
     pub fn decode(&mut self, fetched: &[Fetched], flattens: bool, history: &mut History) -> Result<Changes> {
+        let number = fetched[0].partition();
+        let next = self.partitions.get(&number).map_or(0, |partition| partition.next);
+        let (reread, fresh) = fetched.split_at(fetched.partition_point(|message| message.offset() < next));
+        for message in reread.chunks(1) {
+            // It has been applied or set aside already.
+            let _ = self.decode_all(message, flattens, history);
+        }
+        let Some(last) = fresh.last() else { return Ok(Changes::default()) };
+        let changes = self.decode_all(fresh, flattens, history)?;
+        let bytes = fresh.iter().map(Fetched::size).sum::<usize>();
+        self.advance(number, last.offset() + 1, fresh.len() as u64, bytes as u64);
+        Ok(changes)
+    }
+
+    fn decode_all(&mut self, fetched: &[Fetched], flattens: bool, history: &mut History) -> Result<Changes> {
         let flat: Vec<_> = fetched.iter().take_while(|_| flattens).map(|message| flatten(message.value()?)).collect();
         let messages = fetched.iter().enumerate().map(|(index, message)| Message {
             topic: &self.name,
@@ -170,12 +192,7 @@ impl Topic {
             key: message.key(),
             value: flat.get(index).and_then(Option::as_deref).or(message.value()),
         });
-        let changes = self.decoder.decode_messages(&self.feed, messages, history)?;
-        for run in fetched.chunk_by(|a, b| a.partition() == b.partition()) {
-            let bytes = run.iter().map(Fetched::size).sum::<usize>();
-            self.advance(run[0].partition(), run[run.len() - 1].offset() + 1, run.len() as u64, bytes as u64);
-        }
-        Ok(changes)
+        self.decoder.decode_messages(&self.feed, messages, history)
     }
 
     /// Takes note that all before `next` has been read, which was so many messages and bytes.
