@@ -187,16 +187,19 @@ impl Bindings {
         ))
     }
 
-    /// Points out a key for a table that never came, which is most often a slip in its name.
+    /// Points out a key or a declaration for a table that never came, which is most often a slip in its name.
     pub fn report_unused(&self, rules: &Rules) {
-        for table in rules.keys.iter().filter_map(|flag| flag.table.as_deref()) {
+        let keyed = rules.keys.iter().filter_map(|flag| Some(("--key", flag.table.as_deref()?)));
+        for (flag, table) in keyed.chain(rules.declared.tables.iter().map(|table| ("--schema", table.name.as_str()))) {
             let table = table.to_ascii_lowercase();
             let similar = self.seen.iter().find(|seen| seen.ends_with(&table) || table.ends_with(*seen));
             let meant = similar.map(String::as_str).or(super::closest(&table, self.seen.iter().map(String::as_str)));
-            if let Some(meant) =
-                meant.filter(|meant| !self.seen.contains(&table) && rules.key_flag(Some(meant)).is_none())
-            {
-                report::warning(&format!("--key names {table:?}, but the events were for {meant:?}"));
+            if let Some(meant) = meant.filter(|meant| {
+                !self.seen.contains(&table)
+                    && rules.key_flag(Some(meant)).is_none()
+                    && rules.declared_table(meant).is_none()
+            }) {
+                report::warning(&format!("{flag} names {table:?}, but the events were for {meant:?}"));
             }
         }
     }

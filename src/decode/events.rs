@@ -118,6 +118,12 @@ impl Events {
             (_, Envelope::None) => {
                 Some(Event { op: op::CREATE, about: About(None), body: record, flattened: true, schema })
             }
+            (Looks::Marker, _)
+                if matches!(&*record.word(record.shape.own.of(Name::Status)), b"BEGIN" | b"END")
+                    && !schema.is_some_and(Schema::is_row) =>
+            {
+                None
+            }
             (Looks::Signal, _) if !schema.is_some_and(Schema::is_row) => None,
             (Looks::SchemaChange, _) if let Some(source) = source_of(&record) => {
                 return self.schema_change(&record, source, turn);

@@ -193,7 +193,7 @@ impl Decoder {
             Looks::Envelope | Looks::Other => {
                 is_object(Name::Source) || is_object(Name::After) || is_object(Name::Before)
             }
-            Looks::Wrapper | Looks::AvroBranch | Looks::Signal => false,
+            Looks::Wrapper | Looks::AvroBranch | Looks::Signal | Looks::Marker => false,
             Looks::Printed(_) | Looks::CloudEvent | Looks::Flattened | Looks::SchemaChange => true,
         }
     }

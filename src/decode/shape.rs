@@ -16,7 +16,7 @@ macro_rules! names {
 names! {
     Op = "op", Before = "before", After = "after", Source = "source", Schema = "schema", Payload = "payload",
     Data = "data", Db = "db", Table = "table", Collection = "collection", Keyspace = "keyspace",
-    Connector = "connector", Snapshot = "snapshot", TsMs = "ts_ms", Deleted = "deleted", Id = "id",
+    Connector = "connector", Snapshot = "snapshot", TsMs = "ts_ms", Deleted = "deleted", Id = "id", Status = "status",
     Topic = "topic", Partition = "partition", Offset = "offset", Key = "key", Value = "value",
     TableChanges = "tableChanges", UpdateDescription = "updateDescription",
 }
@@ -91,8 +91,10 @@ pub enum Looks {
     /// An envelope's members, and no others.
     Envelope,
     SchemaChange,
-    /// A heartbeat, a transaction marker or a notification.
+    /// A heartbeat or a notification.
     Signal,
+    /// A transaction marker, if its status says so too.
+    Marker,
     /// One member named for a record type, as Avro's JSON encoding wraps a row.
     AvroBranch,
     Other,
@@ -182,11 +184,8 @@ fn looks(names: &[String]) -> Looks {
         }
         _ if has("source") && (has("tableChanges") || has_all(&["ddl", "databaseName"])) => Looks::SchemaChange,
         _ if has("ts_ms") && within(&["ts_ms", "ts_us", "ts_ns"]) => Looks::Signal,
-        _ if has_all(&["status", "id"])
-            && within(&["status", "id", "event_count", "data_collections", "ts_ms"])
-            && names.len() > 2 =>
-        {
-            Looks::Signal
+        _ if has_all(&["status", "id"]) && within(&["status", "id", "event_count", "data_collections", "ts_ms"]) => {
+            Looks::Marker
         }
         _ if has_all(&["aggregate_type", "additional_data"])
             && within(&["id", "type", "aggregate_type", "additional_data", "timestamp"]) =>

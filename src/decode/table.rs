@@ -199,7 +199,8 @@ impl Table {
                 _ => {
                     let mut read = || match record.value(*token)? {
                         value if placeholder.is_some_and(|placeholder| placeholder.matches(&value)) => {
-                            Ok(row.add_unchanged(column))
+                            row.add_unchanged(column);
+                            Ok(())
                         }
                         value => {
                             plan.read(value, carrier, in_before && !plan.is_key).map(|value| row.add(column, value))

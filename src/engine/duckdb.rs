@@ -83,7 +83,7 @@ impl DuckDb {
         };
         let matches = all_of(&table.key_columns().enumerate().map(compare).collect::<Vec<_>>());
         let _offer = self.offering.offer(table.key_columns(), keys);
-        statement(self, format!("EXISTS (FROM {ROWS_FUNCTION}() AS offered WHERE {matches})"))
+        statement(self, matches)
     }
 
     fn texts(&mut self, sql: &str, width: usize) -> Result<Vec<Vec<String>>> {
@@ -211,12 +211,14 @@ impl Engine for DuckDb {
         }
         let name = quote(&table.name);
         self.with_keys(table, keys, |engine, matches| {
-            engine.execute(&format!("DELETE FROM {name} AS stored WHERE {matches}"))
+            engine.execute(&format!("DELETE FROM {name} AS stored USING {ROWS_FUNCTION}() AS offered WHERE {matches}"))
         })
     }
 
     fn fetch(&mut self, table: &Table, keys: &Columns) -> Result<Columns> {
-        let select = |matches| format!("SELECT * FROM {} AS stored WHERE {matches}", quote(&table.name));
+        let select = |matches| {
+            format!("FROM {} AS stored SEMI JOIN {ROWS_FUNCTION}() AS offered ON {matches}", quote(&table.name))
+        };
         self.with_keys(table, std::slice::from_ref(keys), |engine, matches| {
             engine.read(&select(matches), &table.types())
         })

@@ -1,6 +1,8 @@
 //! Results as CSV, JSON, NDJSON or raw values, written on every core.
 
+use std::collections::VecDeque;
 use std::io::Write;
+use std::thread::JoinHandle;
 
 use anyhow::Result;
 use arrow::datatypes::Field;
@@ -11,8 +13,8 @@ use crate::parallel;
 use crate::report::drives_terminal;
 use crate::value::{Cells, Value, write_json_string};
 
-/// Enough to be worth starting threads for.
-const GATHERED_ROWS: usize = 32_768;
+/// Enough to be worth a thread, which makes their text while the next are fetched.
+const GATHERED_ROWS: usize = 16_384;
 
 impl Rows {
     pub fn count(&self) -> usize {
@@ -51,9 +53,13 @@ pub struct TextSink<W> {
     terminal: bool,
     layout: Layout,
     gathered: Vec<Rows>,
+    running: VecDeque<JoinHandle<Result<Vec<u8>>>>,
+    /// How long the last text was.
+    usual_bytes: usize,
     has_rows: bool,
 }
 
+#[derive(Clone)]
 struct Layout {
     format: Format,
     /// What stands before each value of a row, and then what ends the row.
@@ -61,10 +67,10 @@ struct Layout {
 }
 
 impl Layout {
-    fn write(&self, rows: &Rows) -> Result<Vec<u8>> {
-        let mut out = Vec::new();
+    fn write(&self, rows: &[Rows], room: usize) -> Result<Vec<u8>> {
+        let mut out = Vec::with_capacity(room);
         let Some((end, starts)) = self.texts.split_last() else { return Ok(out) };
-        let cell = |column: usize, value: &Value| {
+        let mut cell = |column: usize, value: &Value| {
             out.extend_from_slice(&starts[column]);
             match (self.format, value) {
                 (Format::Csv, _) => write_csv(&mut out, value),
@@ -76,7 +82,7 @@ impl Layout {
                 out.extend_from_slice(end);
             }
         };
-        rows.for_each(cell)?;
+        rows.iter().try_for_each(|rows| rows.for_each(&mut cell))?;
         Ok(out)
     }
 }
@@ -126,7 +132,15 @@ fn distinct_names(fields: &[Field]) -> Vec<String> {
 
 impl<W: Write> TextSink<W> {
     pub fn new(format: Format, out: W, terminal: bool) -> TextSink<W> {
-        TextSink { out, terminal, layout: Layout { format, texts: Vec::new() }, gathered: Vec::new(), has_rows: false }
+        TextSink {
+            out,
+            terminal,
+            layout: Layout { format, texts: Vec::new() },
+            gathered: Vec::new(),
+            running: VecDeque::new(),
+            usual_bytes: 0,
+            has_rows: false,
+        }
     }
 
     fn emit(&mut self, bytes: &[u8]) -> Result<()> {
@@ -140,16 +154,21 @@ impl<W: Write> TextSink<W> {
         Ok(self.out.write_all(String::from_utf8_lossy(bytes).chars().map(spell).collect::<String>().as_bytes())?)
     }
 
-    fn flush(&mut self) -> Result<()> {
-        let (gathered, layout) = (std::mem::take(&mut self.gathered), &self.layout);
-        for text in parallel::map(&gathered, gathered.iter().map(Rows::count).sum(), |rows| layout.write(rows)) {
-            let mut text = text?;
-            if self.layout.format == Format::Json && !text.is_empty() && !std::mem::replace(&mut self.has_rows, true) {
-                text[0] = b'[';
-            }
-            self.emit(&text)?;
+    /// Writes out all but the last `keep` of the texts that other threads are making.
+    fn collect(&mut self, keep: usize) -> Result<()> {
+        while self.running.len() > keep {
+            let oldest = self.running.pop_front().expect("there are more than none");
+            self.emit_rows(oldest.join().expect("a panic ends the process")?)?;
         }
         Ok(())
+    }
+
+    fn emit_rows(&mut self, mut text: Vec<u8>) -> Result<()> {
+        if self.layout.format == Format::Json && !text.is_empty() && !std::mem::replace(&mut self.has_rows, true) {
+            text[0] = b'[';
+        }
+        self.usual_bytes = text.len();
+        self.emit(&text)
     }
 }
 
@@ -179,13 +198,20 @@ impl<W: Write> Sink for TextSink<W> {
 
     fn rows(&mut self, rows: Rows) -> Result<()> {
         self.gathered.push(rows);
-        if self.gathered.iter().map(Rows::count).sum::<usize>() >= GATHERED_ROWS { self.flush() } else { Ok(()) }
+        if self.gathered.iter().map(Rows::count).sum::<usize>() < GATHERED_ROWS {
+            return Ok(());
+        }
+        let (layout, rows, room) = (self.layout.clone(), std::mem::take(&mut self.gathered), self.usual_bytes * 9 / 8);
+        self.running.push_back(crate::spawn("format", move || layout.write(&rows, room))?);
+        self.collect(parallel::cores())
     }
 }
 
 impl<W: Write> Output for TextSink<W> {
     fn finish(mut self: Box<Self>) -> Result<()> {
-        self.flush()?;
+        let last = self.layout.write(&self.gathered, 0)?;
+        self.collect(0)?;
+        self.emit_rows(last)?;
         if self.layout.format == Format::Json {
             self.emit(if self.has_rows { b"\n]\n" } else { b"[]\n" })?;
         }

@@ -188,6 +188,9 @@ fn rows_that_look_like_envelopes_are_never_misread() {
     copy.load("--table t --envelope none", format!("{row}\n{row}\n")).succeeds();
     assert_eq!(copy.rows("select id, op, before, __v from t"), [r#"1,d,"{""id"":1}",2"#; 2]);
     copy.load("--table p --envelope none --key payload", r#"{"payload":"x"} {"payload":"x"}"#).succeeds();
+    let marker_and_row = r#"{"status":"END","id":"9:1","ts_ms":1} {"id":1,"status":"paid","ts_ms":1}"#;
+    copy.load("--table o --envelope flattened --key id", marker_and_row).succeeds();
+    assert_eq!(copy.table("o"), ["1,paid,1"]);
     copy.load("--table f --key id", r#"{"id":1,"op":"d","after":null,"__deleted":"false"}"#).succeeds();
     assert_eq!((copy.table("p"), copy.table("f")), (vec!["x".to_owned()], vec!["1,d,".to_owned()]));
 }

@@ -180,7 +180,10 @@ impl AvroSplitter {
                 },
                 _ if !out.is_empty() => return Ok(start),
                 _ => match header(&mut cursor) {
-                    Ok(header) => Ok(self.container = Some(header.container()?)),
+                    Ok(header) => {
+                        self.container = Some(header.container()?);
+                        Ok(())
+                    }
                     Err(broken) => Err(broken),
                 },
             };
