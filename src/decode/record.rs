@@ -162,6 +162,7 @@ impl<'a> Record<'a> {
         Some(match (token.sort, self.encoding) {
             (Sort::Null, _) => Cell::Null,
             (Sort::Ascii, _) => Cell::Text(json::ascii(self.bytes, token)?),
+            (Sort::Unicode, _) => Cell::Text(simdutf8::basic::from_utf8(token.bytes(self.bytes)).ok()?),
             (Sort::Integer, _) => Cell::Int(json::integer(token.bytes(self.bytes))?),
             (Sort::True | Sort::False, _) => Cell::Bool(token.sort == Sort::True),
             (Sort::Number, _) => Cell::Float(number::short_float(token.bytes(self.bytes))?),

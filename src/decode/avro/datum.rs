@@ -29,6 +29,7 @@ impl Broken {
 
 pub type Step<T> = Result<T, Broken>;
 
+#[derive(Clone, Copy)]
 pub struct Cursor<'a> {
     pub bytes: &'a [u8],
     pub at: usize,
@@ -37,6 +38,11 @@ pub struct Cursor<'a> {
 impl<'a> Cursor<'a> {
     #[inline(always)]
     pub fn long(&mut self) -> Step<i64> {
+        // Nearly every length and every choice of a branch is one byte.
+        if let Some(byte @ ..0x80) = self.bytes.get(self.at) {
+            self.at += 1;
+            return Ok(i64::from(byte >> 1) ^ -i64::from(byte & 1));
+        }
         let mut bits = 0;
         for shift in (0..64).step_by(7) {
             let byte = *self.bytes.get(self.at).ok_or(Broken::Short(0))?;
@@ -71,6 +77,15 @@ impl<'a> Cursor<'a> {
     pub fn sized(&mut self) -> Step<&'a [u8]> {
         let length = self.long()?.try_into().map_err(|_| Broken::Invalid("a length is negative"))?;
         self.take(length)
+    }
+
+    /// Has a function that is not inlined move a copy, so that this one's address is never taken.
+    #[inline(always)]
+    fn lend<T>(&mut self, advance: impl FnOnce(&mut Cursor<'a>) -> T) -> T {
+        let mut copy = *self;
+        let result = advance(&mut copy);
+        *self = copy;
+        result
     }
 
     fn text(&mut self) -> Step<&'a str> {
@@ -129,16 +144,12 @@ impl AvroSchema {
             Node::Null => return Ok(Token::new(Sort::Null, start, start)),
             Node::String => {
                 let text = cursor.sized()?;
-                return Ok(Token::new(
-                    if text.is_ascii() { Sort::Ascii } else { Sort::Unicode },
-                    cursor.at - text.len(),
-                    cursor.at,
-                ));
+                return Ok(Token::new(Sort::Unicode, cursor.at - text.len(), cursor.at));
             }
             // An envelope and its parts go on the tape. What lies deeper is a value.
-            Node::Record(..) if depth < 2 => return self.record(tape, cursor, id, depth),
+            Node::Record(..) if depth < 2 => return cursor.lend(|cursor| self.record(tape, cursor, id, depth)),
             Node::Long => cursor.skip_long()?,
-            _ => self.skip(cursor, id, depth)?,
+            _ => cursor.lend(|cursor| self.skip(cursor, id, depth))?,
         }
         Ok(Token { link: id, ..Token::new(Sort::Foreign, start, cursor.at) })
     }
@@ -146,9 +157,12 @@ impl AvroSchema {
     fn record(&self, tape: &mut Tape, cursor: &mut Cursor, id: NodeId, depth: usize) -> Step<Token> {
         let Node::Record(shape, fields) = &self.nodes[id as usize] else { unreachable!("the caller saw a record") };
         let (start, (link, mut tokens)) = (cursor.at, tape.open());
+        // A copy can stay in registers.
+        let mut own = *cursor;
         for field in fields {
-            tokens.push(self.token(tape, cursor, *field, depth + 1)?);
+            tokens.push(self.token(tape, &mut own, *field, depth + 1)?);
         }
+        *cursor = own;
         tape.close(link, shape, tokens);
         Ok(Token { link, ..Token::new(Sort::Object, start, cursor.at) })
     }
