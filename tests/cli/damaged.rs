@@ -206,7 +206,7 @@ fn damaged_arrow_is_read_or_refused() {
 
 #[test]
 fn damaged_declarations_are_parsed_or_refused() {
-    let original = b"create table a.t (id int primary key, d decimal(10,2)[], m map(text, date), s struct(x int));";
+    let original = b"create table a.t (id int primary key, d decimal(10,2)[], m map(text, date), s struct<x int>);";
     let rng = &mut Rng::with_seed(1);
     let parsed = seeds(10)
         .flat_map(|_| 0..200)
