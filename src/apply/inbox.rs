@@ -6,19 +6,19 @@ use std::time::{Duration, Instant};
 use crate::change::Changes;
 use crate::{limits, lock, stop};
 
-/// So much within one wait is a backlog, whose last event comes soonest if commits are few. Unless the user has set the
-/// time, it may then gather for longer.
-const FLOOD_BYTES: usize = 16 * limits::MIB;
-const FLOOD_TIME: Duration = Duration::from_secs(3);
+/// So much within one wait is a backlog.
+const BACKLOG_BYTES: usize = 16 * limits::MIB;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Batching {
     /// The most events in one commit.
     pub events: Option<usize>,
-    /// The most bytes of them, which is also all that may wait.
+    /// The most bytes of them. Half as many may gather during a commit.
     pub bytes: usize,
     /// The longest that an event waits for others.
     pub time: Duration,
+    /// The same in a backlog, whose last event comes soonest if commits are few.
+    pub backlog_time: Duration,
     /// A pause in the input that is this long ends the wait.
     pub pause: Duration,
 }
@@ -29,6 +29,7 @@ impl Default for Batching {
             events: None,
             bytes: 224 * limits::MIB,
             time: Duration::from_millis(600),
+            backlog_time: Duration::from_secs(3),
             pause: Duration::from_millis(100),
         }
     }
@@ -55,6 +56,8 @@ struct Waiting<T> {
     first_at: Instant,
     last_at: Instant,
     closed: bool,
+    /// The writer is waiting here, and so holds no events of its own.
+    is_awaited: bool,
 }
 
 pub struct Inbox<T> {
@@ -66,13 +69,19 @@ pub struct Inbox<T> {
 impl<T> Inbox<T> {
     pub fn new(batching: Batching) -> Inbox<T> {
         let now = Instant::now();
-        let waiting =
-            Waiting { items: Vec::new(), weight: Weight::default(), first_at: now, last_at: now, closed: false };
+        let waiting = Waiting {
+            items: Vec::new(),
+            weight: Weight::default(),
+            first_at: now,
+            last_at: now,
+            closed: false,
+            is_awaited: false,
+        };
         Inbox { batching, waiting: Mutex::new(waiting), changed: Condvar::new() }
     }
 
     fn is_full(&self, waiting: &Waiting<T>) -> bool {
-        waiting.weight.bytes >= self.batching.bytes
+        waiting.weight.bytes >= self.batching.bytes / if waiting.is_awaited { 1 } else { 2 }
             || self.batching.events.is_some_and(|most| waiting.weight.events >= most)
     }
 
@@ -116,19 +125,21 @@ impl<T> Inbox<T> {
     /// The next commit's worth, which is empty after a short while with nothing. `None` is the end.
     pub fn take(&self) -> Option<Vec<T>> {
         let (mut waiting, started) = (lock(&self.waiting), Instant::now());
+        waiting.is_awaited = true;
+        self.changed.notify_all();
         loop {
             let due = match waiting.items.is_empty() {
                 true if waiting.closed => return None,
                 true => started + stop::CHECK_INTERVAL,
                 false if stop::requested() => started,
-                false if waiting.weight.bytes > FLOOD_BYTES && self.batching.pause < self.batching.time => {
-                    (waiting.first_at + FLOOD_TIME.max(self.batching.time)).min(waiting.last_at + self.batching.pause)
+                false if waiting.weight.bytes > BACKLOG_BYTES => {
+                    (waiting.first_at + self.batching.backlog_time).min(waiting.last_at + self.batching.pause)
                 }
                 false => (waiting.first_at + self.batching.time).min(waiting.last_at + self.batching.pause),
             };
             let left = due.saturating_duration_since(Instant::now());
             if left.is_zero() || waiting.closed || self.is_full(&waiting) {
-                waiting.weight = Weight::default();
+                (waiting.weight, waiting.is_awaited) = (Weight::default(), false);
                 self.changed.notify_all();
                 return Some(std::mem::take(&mut waiting.items));
             }

@@ -168,7 +168,8 @@ pub struct BatchFlags {
 impl BatchFlags {
     pub fn batching(&self, default: Batching) -> Batching {
         let (time, pause) = self.batch_time.map_or((default.time, default.pause), |time| (time, time));
-        Batching { events: self.batch_size.map(usize::from).or(default.events), time, pause, ..default }
+        let backlog_time = self.batch_time.unwrap_or(default.backlog_time);
+        Batching { events: self.batch_size.map(usize::from).or(default.events), time, backlog_time, pause, ..default }
     }
 }
 

@@ -37,6 +37,7 @@ pub const COMMITS: Batching = Batching {
     events: None,
     bytes: 128 * limits::MIB,
     time: Duration::from_secs(1),
+    backlog_time: Duration::from_secs(1),
     pause: Duration::from_millis(100),
 };
 
@@ -45,6 +46,7 @@ pub const FLUSHES: Batching = Batching {
     events: None,
     bytes: 8 * limits::MIB,
     time: Duration::from_millis(100),
+    backlog_time: Duration::from_millis(100),
     pause: Duration::from_millis(25),
 };
 
